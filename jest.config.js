@@ -1,0 +1,8 @@
+module.exports = {
+  roots: ['<rootDir>/test'],
+  transform: {},
+  setupFilesAfterEnv: ['<rootDir>/test/support/setup.js'],
+  testTimeout: 60_000,
+  // The tests mostly wait for servers, so more files than cores can run at once.
+  maxWorkers: 3,
+}

@@ -1,0 +1,8 @@
+export * from './counters'
+export type { KitError } from './errors'
+export type { Duration } from './options'
+export * from './rate-limit'
+export { createRedis } from './redis/create-redis'
+export type { CreateRedisOptions } from './redis/settings'
+export * from './response-cache'
+export * from './session'

@@ -1,0 +1,125 @@
+import type { Redis } from 'ioredis'
+import type { KitError } from '../errors'
+import { Batch } from './batch'
+import { Breaker } from './breaker'
+import { duplicate, isClosed, safeClients } from './clients'
+import { Timeout, withDeadline } from './deadline'
+import { closed, isOutage, refused, unavailable } from './failures'
+import { type Argument, defineScript, type Script } from './script'
+import { addressOf, type Client, hangUp, masterOf, mastersOf, refreshSlots, shardOf, slotOf } from './topology'
+import { Warnings } from './warnings'
+
+/** KEYS: a key that does not exist. A write, so that a read-only server fails it, and one that needs no memory. */
+const probe = defineScript(`return redis.call('DEL', KEYS[1])`)
+
+/** The calls that have one timeout. A part that waits longer is not held to another's haste. */
+class Lane {
+  readonly breaker = new Breaker()
+  readonly filling = new Map<Script, Map<number, Batch>>()
+  constructor(readonly timeout: number) {}
+}
+
+const connections = new WeakMap<Client, Connection>()
+
+/** The one guarded path to Redis, shared by all the parts that were given one client. */
+export class Connection {
+  readonly client: Client
+  readonly warnings = new Warnings()
+  readonly #lanes = new Map<number, Lane>()
+  #unsent: [Lane, Batch][] = []
+  /** ioredis fails a command with "max retries"; the reason, such as a wrong password, comes only as an event. */
+  #connectionError: Error | undefined
+
+  static of(parent: Client): Connection {
+    const known = connections.get(parent)
+    // The user may connect a closed client again, after its duplicate has gone.
+    return known && (isClosed(parent) || !isClosed(known.client)) ? known : new Connection(parent)
+  }
+
+  private constructor(readonly parent: Client) {
+    this.client = safeClients.has(parent) ? parent : duplicate(parent)
+    const remember = (error?: Error) => {
+      this.#connectionError = error
+    }
+    this.client.on('error', remember).on('node error', remember).on('ready', remember)
+    connections.set(parent, this)
+  }
+
+  run(timeout: number, script: Script, keys: [string, ...string[]], args: Argument[]): Promise<unknown> {
+    if (isClosed(this.parent)) return Promise.reject(closed())
+    const lane = obtain(this.#lanes, timeout, () => new Lane(timeout))
+    const slot = slotOf(this.client, keys[0])
+    const outage = lane.breaker.outageOf(shardOf(this.client, slot))
+    if (outage) return Promise.reject(outage)
+
+    const bySlot = obtain(lane.filling, script, () => new Map<number, Batch>())
+    let batch = bySlot.get(slot)
+    if (!batch || batch.full) {
+      batch = new Batch(script, keys[0])
+      bySlot.set(slot, batch)
+      if (this.#unsent.push([lane, batch]) === 1) setImmediate(() => this.#flush())
+    }
+    return batch.add(keys, args)
+  }
+
+  #flush(): void {
+    const unsent = this.#unsent
+    this.#unsent = []
+    for (const lane of this.#lanes.values()) lane.filling.clear()
+    const sockets = mastersOf(this.client).map((master): Redis['stream'] | undefined => master.stream)
+    for (const socket of sockets) socket?.cork()
+    for (const [lane, batch] of unsent) void this.#send(lane, batch)
+    for (const socket of sockets) socket?.uncork()
+  }
+
+  async #send(lane: Lane, batch: Batch): Promise<void> {
+    try {
+      const replies = await withDeadline(lane.timeout, (send) => batch.evaluate(send, this.client))
+      batch.callers.forEach(({ resolve, reject }, index) => {
+        const reply = replies[index]
+        if (reply instanceof Error) reject(this.#explain(lane, batch.key, reply))
+        else resolve(reply)
+      })
+    } catch (cause) {
+      const error = this.#explain(lane, batch.key, cause as Error)
+      for (const { reject } of batch.callers) reject(error)
+    }
+  }
+
+  /** Turns ioredis's error into the kit's, and opens the breaker if it means an outage. */
+  #explain(lane: Lane, key: string, cause: Error): KitError {
+    if (isClosed(this.parent)) return closed()
+    if (!isOutage(cause)) return refused(cause)
+    const shard = shardOf(this.client, slotOf(this.client, key))
+    const error = unavailable(shard || addressOf(this.client), this.#connectionError ?? cause)
+    return lane.breaker.open(shard, error, () => this.#answersInTime(lane, key))
+  }
+
+  async #answersInTime(lane: Lane, key: string): Promise<boolean> {
+    if (isClosed(this.parent)) throw closed()
+    // Only a silence that no lane would sit out is taken for a dead connection.
+    const patience = Math.max(1000, ...this.#lanes.keys())
+    const batch = new Batch(probe, key)
+    void batch.add([`${key}:probe`], [])
+    const start = performance.now()
+    const [reply] = await withDeadline(patience, (send) => batch.evaluate(send, this.client)).catch((error) => [error])
+    if (typeof reply !== 'number' && isOutage(reply as Error)) {
+      if (reply instanceof Timeout || /READONLY/.test(String(reply))) hangUp(masterOf(this.client, key))
+      refreshSlots(this.client)
+      return false
+    }
+    if (performance.now() - start > lane.timeout) return false
+    this.#connectionError = undefined
+    this.warnings.forget('ERK_REDIS_UNAVAILABLE')
+    return true
+  }
+}
+
+function obtain<Key, Value>(map: Map<Key, Value>, key: Key, create: () => Value): Value {
+  let value = map.get(key)
+  if (value === undefined) {
+    value = create()
+    map.set(key, value)
+  }
+  return value
+}

@@ -1,0 +1,69 @@
+import { setImmediate } from 'node:timers/promises'
+import { isDeepStrictEqual } from 'node:util'
+import { type Callback, Cluster, Redis } from 'ioredis'
+import {
+  close,
+  isClosed,
+  SAFE_CLUSTER_OPTIONS,
+  SAFE_OPTIONS,
+  safeClients,
+  safeNodeOptions,
+  whenClosed,
+} from './clients'
+import { withDeadline } from './deadline'
+import { type ClientSettings, type CreateRedisOptions, readSettings } from './settings'
+import type { Client } from './topology'
+
+const QUIT_TIMEOUT = 1000
+
+const open = new Map<Client, ClientSettings>()
+
+type ClusterSettings = CreateRedisOptions & Required<Pick<CreateRedisOptions, 'cluster'>>
+
+/**
+ * Returns an ioredis client that can be used at once: the same one for the same settings, until it is closed.
+ * With no address it uses `REDIS_URL`, else 127.0.0.1:6379.
+ *
+ * @example
+ * createRedis('rediss://user:password@host:6380/2', { tls: { ca } })
+ * createRedis({ cluster: [{ host, port }] })
+ * createRedis({ sentinels: [{ host, port }], name: 'main' })
+ */
+export function createRedis(options: ClusterSettings): Cluster
+export function createRedis(options?: CreateRedisOptions): Redis
+export function createRedis(url: string | undefined, options?: CreateRedisOptions): Redis
+export function createRedis(first?: string | CreateRedisOptions, second?: CreateRedisOptions): Client {
+  const settings = typeof first === 'object' ? readSettings(undefined, first) : readSettings(first, second)
+  for (const [client, known] of open) if (!isClosed(client) && isDeepStrictEqual(known, settings)) return client
+
+  const client = connect(settings)
+  // Failures surface on the calls that they fail. Without a listener ioredis would print each one too.
+  client.on('error', () => {})
+  client.quit = boundedQuit(client)
+  open.set(client, settings)
+  whenClosed(client, () => open.delete(client))
+  const names = Object.keys({ ...settings.server, ...settings.cluster?.options })
+  if (!names.some((name) => name in SAFE_OPTIONS || name in SAFE_CLUSTER_OPTIONS)) safeClients.add(client)
+  return client
+}
+
+function connect({ server, cluster }: ClientSettings): Client {
+  const options = { connectTimeout: 2000, ...server }
+  // ioredis adds the Sentinels that it discovers to the list it was given.
+  if (!cluster) return new Redis({ ...SAFE_OPTIONS, ...options, sentinels: server.sentinels && [...server.sentinels] })
+  const redisOptions = { ...safeNodeOptions({}), ...options }
+  return new Cluster(structuredClone(cluster.nodes), { ...SAFE_CLUSTER_OPTIONS, ...cluster.options, redisOptions })
+}
+
+/** ioredis's own `quit` waits for ever on a frozen server, and may go on reconnecting to a dead one. */
+function boundedQuit(client: Client): Client['quit'] {
+  const quit = client.quit.bind(client)
+  return async (callback?: Callback<'OK'>) => {
+    open.delete(client)
+    // Calls made in this turn of the event loop have yet to be written.
+    await setImmediate()
+    await withDeadline(QUIT_TIMEOUT, () => quit()).catch(() => close(client))
+    callback?.(null, 'OK')
+    return 'OK' as const
+  }
+}

@@ -1,0 +1,101 @@
+import type { Cluster, Redis } from 'ioredis'
+import type { KitError } from '../errors'
+import { badOption, callable, type Duration, delay, optional, type Settings } from '../options'
+import { isClosed } from './clients'
+import { Connection } from './connection'
+import { keyPart, readPrefix } from './keys'
+import { waitForReplicas } from './replicas'
+import type { Argument, Script } from './script'
+import type { Client } from './topology'
+
+/** The options that every part takes. */
+export interface CommonOptions {
+  /** An ioredis client: from `createRedis`, or your own. */
+  redis: Redis | Cluster
+  /**
+   * The namespace for keys. It follows the client's `keyPrefix`.
+   * @default 'erk:'
+   */
+  prefix?: string
+  /**
+   * The deadline for one Redis operation.
+   * @default '500ms'
+   */
+  timeout?: Duration
+  /**
+   * Told of every failure that the part absorbs.
+   * @default one process warning per outage
+   */
+  onError?: (error: KitError) => void
+}
+
+export const commonOptions = {
+  redis: readClient,
+  prefix: optional(readPrefix, 'erk:'),
+  timeout: optional(delay, 500),
+  onError: optional(callable<(error: KitError) => unknown>),
+}
+
+function readClient(value: unknown, name: string): Client {
+  const client = value as Partial<Client> | null | undefined
+  if (typeof client?.duplicate === 'function' && typeof client.status === 'string') return client as Client
+  throw badOption(name, 'an ioredis client, such as createRedis() returns')
+}
+
+/** All that a part knows of Redis. */
+export class Link {
+  /** What every key of this part starts with, the client's `keyPrefix` included. */
+  readonly prefix: string
+  readonly timeout: number
+  readonly #redis: Client
+  readonly #onError: ((error: KitError) => unknown) | undefined
+
+  constructor({ redis, prefix, timeout, onError }: Settings<typeof commonOptions>) {
+    this.#redis = redis
+    this.prefix = this.foreignKey(prefix)
+    this.timeout = timeout
+    this.#onError = onError
+    // Connects now, so that the first request does not wait for it.
+    Connection.of(redis)
+  }
+
+  /** Whether the user has closed the client. Background work ends then. */
+  get closed(): boolean {
+    return isClosed(this.#redis)
+  }
+
+  /**
+   * Names a key. `kind` is the kit's own short word with a format version, such as `'s1'`; the rest may be any text.
+   * Keys with the same `home` share a Cluster slot, and only they may meet in one call.
+   */
+  key(kind: string, home: string, ...details: string[]): string {
+    let key = `${this.prefix}${kind}:${keyPart(home)}`
+    for (const detail of details) key += keyPart(detail)
+    return key
+  }
+
+  /** Names a key that another package wrote through the same client. */
+  foreignKey(name: string): string {
+    return `${this.#redis.options.keyPrefix ?? ''}${name}`
+  }
+
+  /**
+   * Calls a script. It is sent when this turn of the event loop ends, in no set order with the turn's calls to other
+   * scripts. Rejects with ERK_REDIS_UNAVAILABLE (it may have run), ERK_REDIS_REFUSED or ERK_REDIS_CLOSED.
+   */
+  run<Reply>(script: Script<Reply>, keys: [string, ...string[]], args: Argument[] = []): Promise<Reply> {
+    return Connection.of(this.#redis).run(this.timeout, script, keys, args) as Promise<Reply>
+  }
+
+  /** Resolves once `replicas` replicas hold the finished writes to `key`. Rejects with ERK_NOT_REPLICATED. */
+  waitForReplicas(key: string, replicas: number): Promise<void> {
+    return waitForReplicas(Connection.of(this.#redis).client, key, replicas, this.timeout)
+  }
+
+  /** Tells the user of a failure that the part absorbs. Never throws. */
+  readonly report = (error: KitError): void => {
+    const warn = () => Connection.of(this.#redis).warnings.warn(error)
+    if (this.#onError) new Promise((resolve) => resolve(this.#onError?.(error))).catch(warn)
+    else warn()
+  }
+}

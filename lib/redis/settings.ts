@@ -1,0 +1,96 @@
+import { type ClusterOptions, Redis, type RedisOptions } from 'ioredis'
+import { badOption, boolean, duration, integer, listOf, type Reader, record, refuseUnknown, text } from '../options'
+import { readUrl } from './url'
+
+type Address = { host?: string; port?: number | string }
+/** Addresses, or `'host:port'` texts: in an array, or joined by commas. */
+type Addresses = (Address | string)[] | string
+
+/** ioredis's options for one server, Sentinel or Cluster, side by side. */
+export interface CreateRedisOptions
+  extends Omit<RedisOptions, 'port' | 'sentinels'>,
+    Omit<ClusterOptions, keyof RedisOptions> {
+  /** @default 6379 */
+  port?: number | string
+  /** Some nodes of a Cluster. */
+  cluster?: Addresses
+  /** Some Sentinels. `name` then says which master to ask them for. */
+  sentinels?: Addresses
+}
+
+export interface ClientSettings {
+  server: RedisOptions
+  cluster?: { nodes: RedisOptions[]; options: ClusterOptions }
+}
+
+const SERVER_NAMES = [
+  ...Object.keys(Reflect.get(Redis, 'defaultOptions')),
+  ...`tls path Connector commandTimeout socketTimeout blockingTimeout scripts showFriendlyErrorStack himportFieldsets
+    sentinelUsername sentinelPassword sentinelTLS sentinelCommandTimeout preferredSlaves`.split(/\s+/),
+]
+const CLUSTER_NAMES = `clusterRetryStrategy clusterNodeRetryStrategy scaleReads maxRedirections retryDelayOnFailover
+  retryDelayOnClusterDown retryDelayOnTryAgain retryDelayOnMoved slotsRefreshTimeout slotsRefreshInterval useSRVRecords
+  resolveSrv dnsLookup shardedSubscribers shardedSubscriberHealthCheckInterval subscriberNodeRole redisOptions
+  commandTimeoutIncludesOfflineQueue`.split(/\s+/)
+/** A Cluster reads these for itself too. */
+const SHARED_NAMES = ['natMap', 'lazyConnect', 'keyPrefix', 'enableAutoPipelining', 'enableOfflineQueue', 'scripts']
+
+const port = integer(1, 65_535)
+
+function address(value: unknown, name: string): RedisOptions {
+  const given = typeof value === 'string' ? readUrl(value, name) : record(value, name)
+  const { host = '127.0.0.1', password, username, tls } = given
+  if (password || username || tls) throw badOption(name, 'only a host and a port (pass password and tls as options)')
+  return { host: text(host, `${name}.host`), port: port(given.port, `${name}.port`) }
+}
+
+function addresses(value: unknown, name: string): RedisOptions[] {
+  const list = listOf(address)(typeof value === 'string' ? value.split(/[\s,]+/).filter(Boolean) : value, name)
+  if (list.length === 0) throw badOption(name, 'at least one address')
+  return list
+}
+
+/** The options that people take from the environment. The others pass through as they are. */
+const READERS: Record<string, Reader<unknown>> = {
+  host: text,
+  port,
+  db: integer(0),
+  name: text,
+  connectTimeout: duration,
+  lazyConnect: boolean,
+  tls: (value, name) => (typeof value === 'object' ? value : boolean(value, name) ? {} : undefined),
+  cluster: addresses,
+  sentinels: addresses,
+}
+
+export function readSettings(url: unknown, options: unknown): ClientSettings {
+  const given = Object.entries(record(options ?? {}, 'createRedis() options')).filter(
+    ([, value]) => value !== undefined,
+  )
+  const names = given.map(([name]) => name)
+  const clusterNames = names.includes('cluster') ? CLUSTER_NAMES : []
+  refuseUnknown('createRedis()', names, ['cluster', ...SERVER_NAMES, ...clusterNames])
+  const clean = given.map(([name, value]): [string, unknown] => {
+    const read = READERS[name]
+    return [name, read && value !== null ? read(value, `createRedis() option ${name}`) : value]
+  })
+  const pick = (keep: (name: string) => boolean) => Object.fromEntries(clean.filter(([name]) => keep(name)))
+
+  const { cluster: nodes, ...server } = pick((name) => !CLUSTER_NAMES.includes(name))
+  if (url !== undefined && typeof url !== 'string') throw badOption('createRedis() URL', 'text')
+  const places = [url?.trim() && 'a URL', nodes && 'cluster', server.sentinels && 'sentinels'].filter(Boolean)
+  if (places.length > 1) throw badOption('createRedis() address', `one of ${places.join(' and ')}, not both`)
+  if (server.sentinels && !server.name) throw badOption('createRedis() option name', "the Sentinel master's name")
+
+  if (!nodes) {
+    const placed = ['sentinels', 'host', 'port', 'path'].some((name) => server[name])
+    const named = url?.trim() ? readUrl(url, 'createRedis() URL') : placed ? {} : readEnvironment()
+    return { server: { host: '127.0.0.1', ...named, ...server } }
+  }
+  const own: ClusterOptions = pick((name) => CLUSTER_NAMES.includes(name) || SHARED_NAMES.includes(name))
+  return { server: { ...server, ...own.redisOptions }, cluster: { nodes: nodes as RedisOptions[], options: own } }
+}
+
+function readEnvironment(): RedisOptions {
+  return readUrl(process.env.REDIS_URL?.trim() || '127.0.0.1', 'REDIS_URL')
+}

@@ -1,0 +1,70 @@
+const { spawnSync } = require('node:child_process')
+const fs = require('node:fs')
+const path = require('node:path')
+
+const asRoot = process.getuid?.() === 0
+const checkout = path.join(__dirname, '..')
+
+/** @param {string} folder @returns {boolean} */
+function openToAll(folder) {
+  const parent = path.dirname(folder)
+  return (fs.statSync(folder).mode & 0o001) !== 0 && (parent === folder || openToAll(parent))
+}
+
+/** Postgres will not run as root, and another user cannot run a program that lies in a private folder of root's. */
+const condaFolder = asRoot && !openToAll(checkout) ? '/var/cache/express-redis-kit' : path.join(checkout, '.servers')
+
+const SERVERS = [
+  { name: 'Redis', program: 'redis-server', conda: 'redis-server', brew: 'redis', apt: 'redis-server' },
+  { name: 'Postgres', program: 'initdb', conda: 'postgresql', brew: 'postgresql@17', apt: 'postgresql' },
+]
+
+/** Debian and Homebrew keep Postgres off the PATH. */
+function postgresFolders() {
+  return ['/usr/lib/postgresql', '/opt/homebrew/opt', '/usr/local/opt', '/home/linuxbrew/.linuxbrew/opt']
+    .filter((parent) => fs.existsSync(parent))
+    .flatMap((parent) => fs.readdirSync(parent).map((name) => path.join(parent, name, 'bin')))
+    .filter((folder) => folder.includes('postgresql'))
+    .sort((a, b) => b.localeCompare(a, 'en', { numeric: true }))
+}
+
+/** @param {string} program @returns {string | undefined} */
+function find(program) {
+  return [...(process.env.PATH ?? '').split(path.delimiter), ...postgresFolders(), path.join(condaFolder, 'bin')]
+    .map((folder) => path.resolve(folder, program))
+    .find((file) => fs.existsSync(file))
+}
+
+/** Installs those of the named servers that the machine lacks. @param {string[]} names */
+function installServers(names) {
+  const missing = () => SERVERS.filter(({ name, program }) => names.includes(name) && !find(program))
+  /** @param {'name' | 'conda' | 'brew' | 'apt'} field */
+  const list = (field) => missing().map((server) => server[field])
+  if (missing().length === 0) return
+
+  const verb = fs.existsSync(path.join(condaFolder, 'conda-meta')) ? 'install' : 'create'
+  const conda = ['micromamba', verb, '-y', '-q', '-p', condaFolder, '--override-channels', '-c', 'conda-forge']
+  const sudo = asRoot ? [] : ['sudo', '-n']
+  const apt = [...sudo, 'env', 'DEBIAN_FRONTEND=noninteractive', 'apt-get', '-qq']
+  const installers = {
+    micromamba: [[...conda, ...list('conda')]],
+    brew: [['brew', 'install', ...list('brew')]],
+    'apt-get': [
+      [...apt, 'update'],
+      [...apt, 'install', '-y', ...list('apt')],
+    ],
+  }
+  for (const [installer, commands] of Object.entries(installers)) {
+    if (!find(installer)) continue
+    console.log(`Installing ${list('name').join(' and ')}: ${commands.at(-1)?.join(' ')}`)
+    commands.every(([program = '', ...args]) => spawnSync(program, args, { stdio: 'inherit' }).status === 0)
+    if (missing().length === 0) return
+  }
+  const command =
+    process.platform === 'darwin'
+      ? `brew install ${list('brew').join(' ')}`
+      : `${asRoot ? '' : 'sudo '}apt-get install -y ${list('apt').join(' ')}`
+  throw new Error(`Could not install ${list('name').join(' and ')}. Run this, then try again:\n\n  ${command}\n`)
+}
+
+module.exports = { asRoot, find, installServers }

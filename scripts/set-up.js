@@ -1,0 +1,67 @@
+// What `npm start`, `npm test` and the measurements share. It must load before `npm install` has run.
+const { spawn } = require('node:child_process')
+const { createHash } = require('node:crypto')
+const { once } = require('node:events')
+const fs = require('node:fs')
+const path = require('node:path')
+const { installServers } = require('./binaries')
+const { stopServers } = require('./servers')
+
+const checkout = path.join(__dirname, '..')
+
+/** @type {Set<import('node:child_process').ChildProcess>} */
+const children = new Set()
+let interrupted = false
+
+/** Rejects unless the command succeeds. @param {string[]} command @param {import('node:child_process').SpawnOptions} [options] */
+async function run([program = '', ...args], options) {
+  if (interrupted) throw new Error('Interrupted')
+  const child = spawn(program, args, { cwd: checkout, stdio: 'inherit', ...options })
+  children.add(child)
+  const [code] = await once(child, 'exit')
+  children.delete(child)
+  if (code !== 0) throw new Error(`Failed: ${[program, ...args].map((word) => path.basename(word)).join(' ')}`)
+}
+
+/** @param {string} name */
+function tool(name) {
+  return path.join(checkout, 'node_modules', '.bin', name)
+}
+
+/** Installs a folder's packages, unless they match its lock file already. */
+async function installPackages(folder = checkout) {
+  const stamp = path.join(folder, 'node_modules', '.lock-digest')
+  const lock = fs.readFileSync(path.join(folder, 'package-lock.json'))
+  const digest = createHash('sha256').update(lock).digest('hex')
+  if (fs.existsSync(stamp) && fs.readFileSync(stamp, 'utf8') === digest) return
+  console.log('Installing packages…')
+  await run(['npm', 'ci', '--include=dev', '--ignore-scripts', '--no-audit', '--no-fund'], { cwd: folder })
+  fs.writeFileSync(stamp, digest)
+}
+
+/** @param {string[]} servers The servers to install if they are missing: 'Redis', 'Postgres'. */
+async function setUp(servers) {
+  installServers(servers)
+  await installPackages()
+  console.log('Building…')
+  await run([tool('tsc')])
+  await run([tool('tsc'), '-p', 'examples'])
+}
+
+/** Runs a command's work. However it ends, what it started is stopped. @param {() => Promise<void>} work */
+function main(work) {
+  for (const signal of /** @type {const} */ (['SIGINT', 'SIGTERM', 'SIGHUP'])) {
+    process.on(signal, () => {
+      interrupted = true
+      for (const child of children) child.kill('SIGTERM')
+    })
+  }
+  void work()
+    .catch((error) => {
+      if (!interrupted) console.error(error.message)
+      process.exitCode = interrupted ? 130 : 1
+    })
+    .finally(stopServers)
+}
+
+module.exports = { installPackages, main, run, setUp, tool }

@@ -1,0 +1,8 @@
+module.exports = {
+  ...require('./cleanup'),
+  ...require('./instances'),
+  ...require('./postgres'),
+  ...require('./proxy'),
+  ...require('./redis'),
+  ...require('./waiting'),
+}

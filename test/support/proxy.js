@@ -1,0 +1,79 @@
+const { once } = require('node:events')
+const net = require('node:net')
+const { atEnd } = require('./cleanup')
+
+/** A TCP proxy to a server that the test started. It injects faults and counts round trips. */
+async function startProxy(target) {
+  const pairs = new Set()
+  const held = { requests: undefined, replies: undefined }
+  let mode = 'pass'
+
+  const relay = (from, to, direction) => {
+    from.on('error', () => {}).on('close', () => to.destroy())
+    from.on('data', (chunk) => {
+      if (direction === 'requests') proxy.sent.push(chunk)
+      if (mode === 'swallow') return
+      if (mode === 'lose reply' && direction === 'replies') return proxy.dropConnections()
+      const forward = () => to.write(chunk)
+      if (held[direction]) held[direction].push(forward)
+      else if (proxy.latency && direction === 'replies') setTimeout(forward, proxy.latency)
+      else forward()
+    })
+  }
+  const server = net.createServer({ noDelay: true }, (client) => {
+    if (mode === 'cut') return client.destroy()
+    const upstream = net.connect({ host: '127.0.0.1', port: target.port, noDelay: true })
+    pairs.add(client.on('close', () => pairs.delete(client)))
+    relay(client, upstream, 'requests')
+    relay(upstream, client, 'replies')
+  })
+  await once(server.listen(0, '127.0.0.1'), 'listening')
+  const { port } = server.address()
+
+  const proxy = {
+    host: '127.0.0.1',
+    port,
+    url: target.url.replace(`:${target.port}`, `:${port}`),
+    /** Every write that clients made. Empty it, act, and its length is the number of round trips. */
+    sent: [],
+    /** Milliseconds by which each reply is late. */
+    latency: 0,
+    /** Holds back `'requests'` or `'replies'` until `restore`. Returns the list of what is held, to wait on. */
+    hold(direction) {
+      held[direction] ??= []
+      return held[direction]
+    },
+    /** Drops all connections and refuses new ones. */
+    cut() {
+      mode = 'cut'
+      proxy.dropConnections()
+    },
+    /** Discards all traffic, and closes nothing. */
+    swallow() {
+      mode = 'swallow'
+    },
+    /** Lets the next command run, and drops the connection in place of its reply. */
+    loseNextReply() {
+      mode = 'lose reply'
+    },
+    dropConnections() {
+      if (mode === 'lose reply') mode = 'pass'
+      for (const client of pairs) client.destroy()
+    },
+    restore() {
+      mode = 'pass'
+      proxy.latency = 0
+      for (const direction of ['requests', 'replies']) {
+        for (const forward of held[direction] ?? []) forward()
+        held[direction] = undefined
+      }
+    },
+  }
+  atEnd(() => {
+    proxy.cut()
+    server.close()
+  })
+  return proxy
+}
+
+module.exports = { startProxy }

@@ -1,0 +1,68 @@
+const { randomUUID } = require('node:crypto')
+const { Redis } = require('ioredis')
+const { createRedis } = require('express-redis-kit')
+const { freePort, startRedis } = require('../../scripts/servers')
+const { atEnd } = require('./cleanup')
+const { until } = require('./waiting')
+
+/** A connected client from `createRedis`, with a connection of its own, as another instance would have. */
+async function connect(place, options) {
+  const own = { connectionName: randomUUID(), ...options }
+  const redis = typeof place === 'string' ? createRedis(place, own) : createRedis({ ...place, ...own })
+  atEnd(() => redis.quit())
+  await until(() => redis.status === 'ready')
+  return redis
+}
+
+/** A plain ioredis client with ioredis's defaults. */
+function plainClient(...settings) {
+  const redis = new Redis(...settings).on('error', () => {})
+  atEnd(() => redis.status === 'end' || redis.disconnect())
+  return redis
+}
+
+/** How often each command ran during `work`, by Redis's own count. Commands inside scripts count too. */
+async function countCommands(redis, work) {
+  await redis.config('RESETSTAT')
+  await work()
+  const lines = (await redis.info('commandstats')).matchAll(/cmdstat_(.+):calls=(\d+)/g)
+  const counts = [...lines].filter(([, name]) => !name.startsWith('config'))
+  return Object.fromEntries(counts.map(([, name, calls]) => [name, Number(calls)]))
+}
+
+/** Three masters, each with `replicas` replicas. Connect with `connect(cluster.place)`. */
+async function startCluster({ replicas = 0 } = {}) {
+  const settings = `--cluster-enabled yes --cluster-node-timeout ${replicas ? 1500 : 15_000}
+    --cluster-require-full-coverage no --repl-diskless-sync-delay 0`.split(/\s+/)
+  const start = async () => {
+    // The nodes talk to each other on a port 10,000 above their own.
+    let port = await freePort()
+    while (port > 55_535) port = await freePort()
+    const server = await startRedis({ port, args: settings }).catch((error) => {
+      if (!/already in use/.test(error.message)) throw error
+    })
+    return server ? { ...server, admin: plainClient(server.url) } : start()
+  }
+  const nodes = await Promise.all(Array.from({ length: 3 * (1 + replicas) }, start))
+  const masters = nodes.slice(0, 3)
+  const slots = Array.from({ length: 16_384 }, (_, slot) => slot)
+  for (const [index, node] of nodes.entries()) {
+    node.id = await node.admin.cluster('MYID')
+    await node.admin.cluster('SET-CONFIG-EPOCH', index + 1)
+    if (index < 3) await node.admin.cluster('ADDSLOTS', ...slots.slice(index * 5462, (index + 1) * 5462))
+  }
+  for (const node of nodes) for (const other of nodes) await node.admin.cluster('MEET', other.host, other.port)
+  for (const [index, node] of nodes.slice(3).entries()) {
+    node.master = masters[index % 3]
+    await until(() => node.admin.cluster('REPLICATE', node.master.id))
+  }
+  for (const node of nodes.slice(3))
+    await until(async () => /link_status:up/.test(await node.admin.info('replication')))
+  for (const { admin } of nodes) {
+    await until(async () => /state:ok.*slots_ok:16384/s.test(await admin.cluster('INFO')))
+    await until(async () => (await admin.cluster('NODES')).split(/ (?:myself,)?slave /).length === 1 + 3 * replicas)
+  }
+  return { nodes, masters, place: { cluster: masters.map(({ host, port }) => ({ host, port })) } }
+}
+
+module.exports = { connect, countCommands, plainClient, startCluster, startRedis }
