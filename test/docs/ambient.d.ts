@@ -1,0 +1,11 @@
+// What the snippets in the manual may use without declaring it.
+declare const app: import('express').Express
+declare const req: import('express').Request
+declare const res: import('express').Response
+declare const handler: import('express').RequestHandler
+declare const redis: import('ioredis').Redis
+declare const pool: import('pg').Pool
+declare const secret: string
+declare const cache: ReturnType<typeof import('express-redis-kit').createCache>
+declare const id: number
+declare function findProduct(id: number | string): Promise<{ id: number; name: string } | null>
