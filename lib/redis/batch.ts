@@ -16,6 +16,7 @@ export class Batch {
   readonly keys: string[] = []
   readonly args: Argument[] = []
   readonly callers: Caller[] = []
+  lastCall: Promise<unknown> | undefined
   #bytes = 0
 
   constructor(
@@ -32,7 +33,8 @@ export class Batch {
     this.keys.push(...keys)
     this.args.push(keys.length, args.length, ...args)
     for (const arg of args) this.#bytes += typeof arg === 'number' ? 8 : arg.length
-    return new Promise((resolve, reject) => this.callers.push({ resolve, reject }))
+    this.lastCall = new Promise((resolve, reject) => this.callers.push({ resolve, reject }))
+    return this.lastCall
   }
 
   /** Resolves with one reply or error per call. NOSCRIPT proves that nothing ran, so sending again is safe. */

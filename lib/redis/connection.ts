@@ -27,6 +27,7 @@ export class Connection {
   readonly warnings = new Warnings()
   readonly #lanes = new Map<number, Lane>()
   #unsent: [Lane, Batch][] = []
+  readonly #unanswered = new Set<Batch>()
   /** ioredis fails a command with "max retries"; the reason, such as a wrong password, comes only as an event. */
   #connectionError: Error | undefined
 
@@ -34,6 +35,12 @@ export class Connection {
     const known = connections.get(parent)
     // The user may connect a closed client again, after its duplicate has gone.
     return known && (isClosed(parent) || !isClosed(known.client)) ? known : new Connection(parent)
+  }
+
+  /** Resolves when the calls made so far have ended. */
+  static async drain(parent: Client): Promise<void> {
+    const connection = connections.get(parent)
+    if (connection) await Promise.allSettled([...connection.#unanswered].map((batch) => batch.lastCall))
   }
 
   private constructor(readonly parent: Client) {
@@ -57,6 +64,7 @@ export class Connection {
     if (!batch || batch.full) {
       batch = new Batch(script, keys[0])
       bySlot.set(slot, batch)
+      this.#unanswered.add(batch)
       if (this.#unsent.push([lane, batch]) === 1) setImmediate(() => this.#flush())
     }
     return batch.add(keys, args)
@@ -84,6 +92,7 @@ export class Connection {
       const error = this.#explain(lane, batch.key, cause as Error)
       for (const { reject } of batch.callers) reject(error)
     }
+    this.#unanswered.delete(batch)
   }
 
   /** Turns ioredis's error into the kit's, and opens the breaker if it means an outage. */

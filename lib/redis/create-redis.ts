@@ -1,4 +1,3 @@
-import { setImmediate } from 'node:timers/promises'
 import { isDeepStrictEqual } from 'node:util'
 import { type Callback, Cluster, Redis } from 'ioredis'
 import {
@@ -10,6 +9,7 @@ import {
   safeNodeOptions,
   whenClosed,
 } from './clients'
+import { Connection } from './connection'
 import { withDeadline } from './deadline'
 import { type ClientSettings, type CreateRedisOptions, readSettings } from './settings'
 import type { Client } from './topology'
@@ -60,9 +60,10 @@ function boundedQuit(client: Client): Client['quit'] {
   const quit = client.quit.bind(client)
   return async (callback?: Callback<'OK'>) => {
     open.delete(client)
-    // Calls made in this turn of the event loop have yet to be written.
-    await setImmediate()
-    await withDeadline(QUIT_TIMEOUT, () => quit()).catch(() => close(client))
+    await withDeadline(QUIT_TIMEOUT, async () => {
+      await Connection.drain(client)
+      await (client.status === 'wait' ? close(client) : quit())
+    }).catch(() => close(client))
     callback?.(null, 'OK')
     return 'OK' as const
   }

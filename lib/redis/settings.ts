@@ -37,11 +37,17 @@ const SHARED_NAMES = ['natMap', 'lazyConnect', 'keyPrefix', 'enableAutoPipelinin
 
 const port = integer(1, 65_535)
 
+function host(value: unknown, name: string): string {
+  const given = text(value, name)
+  if (/[/@]|^[^:]*:[^:]*$/.test(given)) throw badOption(name, "a host's name alone (a URL is the first argument)")
+  return given
+}
+
 function address(value: unknown, name: string): RedisOptions {
   const given = typeof value === 'string' ? readUrl(value, name) : record(value, name)
-  const { host = '127.0.0.1', password, username, tls } = given
-  if (password || username || tls) throw badOption(name, 'only a host and a port (pass password and tls as options)')
-  return { host: text(host, `${name}.host`), port: port(given.port, `${name}.port`) }
+  if (given.password || given.username || given.tls)
+    throw badOption(name, 'only a host and a port (pass password and tls as options)')
+  return { host: host(given.host ?? '127.0.0.1', `${name}.host`), port: port(given.port, `${name}.port`) }
 }
 
 function addresses(value: unknown, name: string): RedisOptions[] {
@@ -52,7 +58,7 @@ function addresses(value: unknown, name: string): RedisOptions[] {
 
 /** The options that people take from the environment. The others pass through as they are. */
 const READERS: Record<string, Reader<unknown>> = {
-  host: text,
+  host,
   port,
   db: integer(0),
   name: text,

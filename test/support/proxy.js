@@ -34,6 +34,7 @@ async function startProxy(target) {
     host: '127.0.0.1',
     port,
     url: target.url.replace(`:${target.port}`, `:${port}`),
+    connections: pairs,
     /** Every write that clients made. Empty it, act, and its length is the number of round trips. */
     sent: [],
     /** Milliseconds by which each reply is late. */
