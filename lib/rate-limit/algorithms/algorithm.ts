@@ -1,0 +1,35 @@
+/**
+ * A way to count. Its Lua returns a table of four functions. Each takes a meter, which holds the `key`, `limit` and
+ * `window` of one client's limit, and whatever `read` has put on it.
+ *
+ * - `read(meter)` returns the units in use now. It raises an error if the stored state is corrupt.
+ * - `wait(meter, target)` returns the milliseconds until only `target` units are in use, which is fewer than now.
+ * - `spend(meter, cost)` stores `cost` more units, with an expiry.
+ * - `refund(meter, cost, spentAt)` takes back what was spent at that time, if it still counts.
+ */
+export interface Algorithm {
+  /** Opens the names of its keys. The digit is the version of the stored format. */
+  kind: string
+  lua: string
+  /** The largest limit that it counts exactly in such a window. */
+  largestLimit?(window: number): number
+  largestCost?: number
+}
+
+/** For algorithms that multiply a count by the window: Lua's numbers are doubles, as JavaScript's are. */
+export const largestFactor = (window: number): number => Math.floor(Number.MAX_SAFE_INTEGER / window)
+
+/** Lua that every algorithm may call. `load` and `save` keep whole numbers in one string, with spaces between. */
+export const helpers = `
+  local function whole(number)
+    return string.format('%.0f', number)
+  end
+
+  local function load(key, pattern)
+    local state = redis.call('GET', key)
+    if state then return assert(string.match(state, pattern)) end
+  end
+
+  local function save(key, expiresAt, format, ...)
+    redis.call('SET', key, string.format(format, ...), 'PX', whole(math.max(1, expiresAt - now())))
+  end`

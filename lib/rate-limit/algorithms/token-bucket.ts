@@ -1,0 +1,38 @@
+import { type Algorithm, largestFactor } from './algorithm'
+
+/**
+ * A bucket that refills at `limit` per `window`. Its debt is the missing tokens times the window, so that a millisecond
+ * repays `limit` and nothing is rounded. Stores `<time> <debt> <limit> <when it was last full>`.
+ */
+export const tokenBucket: Algorithm = {
+  kind: 'rt1',
+  largestLimit: largestFactor,
+  lua: `
+    local function add(meter, tokens)
+      meter.debt, meter.rate = math.max(0, meter.debt + tokens * meter.window), meter.limit
+      local fullAt = meter.time + math.ceil(meter.debt / meter.rate)
+      save(meter.key, fullAt, '%.0f %.0f %.0f %.0f', meter.time, meter.debt, meter.rate, meter.lastFull)
+    end
+
+    return {
+      read = function(meter)
+        local time, debt, rate, lastFull = load(meter.key, '^(%d+) (%d+) ([1-9]%d*) (%d+)$')
+        -- A lowered limit slows the refill only from the next spend, since the key's expiry was set by the old one.
+        meter.rate = math.max(meter.limit, rate or 0)
+        meter.time = math.max(now(), time or 0)
+        meter.debt = time and math.max(0, debt - (meter.time - time) * meter.rate) or 0
+        meter.lastFull = meter.debt > 0 and tonumber(lastFull) or now()
+        return math.ceil(meter.debt / meter.window)
+      end,
+
+      wait = function(meter, target)
+        return meter.time + math.ceil((meter.debt - target * meter.window) / meter.rate) - now()
+      end,
+
+      spend = add,
+
+      refund = function(meter, cost, spentAt)
+        if spentAt >= meter.lastFull then add(meter, -cost) end
+      end,
+    }`,
+}
