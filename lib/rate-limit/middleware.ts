@@ -89,9 +89,9 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
     if ((legacyHeaders || standardHeaders) && wait < Infinity && !res.headersSent)
       res.setHeader('Retry-After', `${wait}`)
     if (settings.handler) return settings.handler(req, res, next, optionsInUse)
-    res.status(settings.statusCode)
+    if (!res.headersSent) res.status(settings.statusCode)
     const message = await forRequest(settings.message, req, res)
-    return res.headersSent || res.send(message)
+    return res.headersSent ? res.end() : res.send(message)
   }
 
   async function refundIfDue(req: Request, res: Response, refund: () => Promise<void>): Promise<void> {

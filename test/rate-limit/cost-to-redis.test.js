@@ -1,0 +1,73 @@
+const { connect, countCommands, startProxy } = require('../support')
+const { Denials } = require('../../dist/rate-limit/denials')
+const { meterAt } = require('./clock')
+const { ALGORITHMS, repeat, statuses, useRedis } = require('./support')
+
+const kit = useRedis()
+const total = (counts) => Object.values(counts).reduce((sum, calls) => sum + calls)
+const bytes = async () => kit.redis.memory('USAGE', await kit.redis.randomkey(), 'SAMPLES', 0)
+
+test('a request is one round trip, however many limits it has', async () => {
+  const proxy = await startProxy(kit.server)
+  const limits = ALGORITHMS.map((algorithm) => ({ algorithm, limit: 50, blockFor: '1h' }))
+  const app = await kit.serve({ redis: await connect(proxy.url), limits })
+  await app.get('/')
+  proxy.sent.length = 0
+  await repeat(10, () => app.get('/'))
+  expect(proxy.sent).toHaveLength(10)
+})
+
+describe.each(ALGORITHMS)('%s', (algorithm) => {
+  test('300 quick denials of one key run 10 scripts at most', async () => {
+    const app = await kit.serve({ algorithm, limit: 2, window: '1h', cost: (req) => req.query.cost })
+    await app.get('/?cost=2')
+    const counts = await countCommands(kit.redis, async () => {
+      expect(await statuses(300, (index) => app.get(`/?cost=${1 + (index % 2)}`))).toEqual(Array(300).fill(429))
+    })
+    expect(counts.evalsha).toBeLessThanOrEqual(10)
+  })
+
+  test('every key expires, after a block and a refund too', async () => {
+    const app = await kit.serve({ algorithm, limit: 2, window: '1h', blockFor: '1h', skipFailedRequests: true })
+    await repeat(5, (index) => app.get(index === 1 ? '/?status=500' : '/'))
+    const keys = await kit.redis.keys('*')
+    expect(keys).toHaveLength(2)
+    for (const key of keys) expect(await kit.redis.pttl(key)).toBeGreaterThan(0)
+  })
+
+  test('a check runs as many commands under a large full limit as under a small one', async () => {
+    const [small, large] = await repeat(2, async (index) => {
+      const limit = [10, 10_000][index]
+      const limiter = kit.limiter({ algorithm, limit, window: '1y' })
+      await limiter.consume('a', limit - 1)
+      return countCommands(kit.redis, () => repeat(2, () => limiter.consume('a')))
+    })
+    expect(large).toEqual(small)
+  })
+
+  test(algorithm === 'sliding-log' ? '1,000 entries take under 13 kB' : 'a key stays small', async () => {
+    const limiter = kit.limiter({ algorithm, limit: 1000, window: '1y' })
+    await Promise.all(Array.from({ length: 1000 }, () => limiter.consume('192.0.2.1')))
+    expect((await limiter.peek('192.0.2.1')).remaining).toBe(0)
+    expect(await bytes()).toBeLessThan(algorithm === 'sliding-log' ? 13_000 : 220)
+  })
+})
+
+test('the sliding log drops 50,000 old entries in a few dozen commands', async () => {
+  const meter = meterAt(kit.redis, 'key', { algorithm: 'sliding-log', limit: 60_000, window: 60_000 })
+  await repeat(6, (second) => meter.consume(1e12 + second * 1000, 10_000))
+  const counts = await countCommands(kit.redis, async () => {
+    expect((await meter.consume(1e12 + 64_000)).used).toBe(10_001)
+  })
+  expect(total(counts)).toBeLessThan(50)
+})
+
+test('denials are remembered for 10,000 clients at most', () => {
+  const denials = new Denials()
+  const metersOf = (key) => [{ key: `${key}`, limit: 1, capacity: 1 }]
+  for (let key = 0; key <= 10_000; key++) {
+    const tightest = { meter: metersOf(key)[0], used: 1, resetMs: 5000, retryAfterMs: 5000 }
+    denials.note(metersOf(key), 1, { allowed: false, readings: [tightest], tightest }, 1)
+  }
+  expect([0, 1].map((key) => denials.recall(metersOf(key), 1, 2)?.allowed)).toEqual([undefined, false])
+})

@@ -1,0 +1,103 @@
+const { connect, startProxy, until } = require('../support')
+const { ALGORITHMS, repeat, serve, statuses, useRedis } = require('./support')
+
+const kit = useRedis()
+
+/** Options for a limiter whose Redis has fallen silent. */
+async function silenced(more) {
+  const proxy = await startProxy(kit.server)
+  const redis = await connect(proxy.url)
+  proxy.swallow()
+  return { proxy, options: { redis, timeout: 200, limit: 2, window: '1h', ...more } }
+}
+
+test.each([
+  [{}, [200, 200, 429]],
+  [{ onOutage: 'allow' }, [200, 200, 200]],
+  [{ onOutage: 'deny' }, [503, 503, 503]],
+  [{ passOnStoreError: true }, [200, 200, 200]],
+  [{ passOnStoreError: false }, [503, 503, 503]],
+  [{ onOutage: 'deny', dryRun: true }, [200, 200, 200]],
+])('with %j an outage gives %j, and is reported', async (policy, expected) => {
+  const app = await kit.serve((await silenced(policy)).options)
+  expect(await statuses(3, () => app.get('/'))).toEqual(expected)
+  expect(kit.codes()).toEqual(Array(3).fill('ERK_REDIS_UNAVAILABLE'))
+})
+
+test('createLimiter() follows the policy, and a reset rejects', async () => {
+  const { options } = await silenced()
+  const [allowing, denying] = ['allow', 'deny'].map((onOutage) => kit.limiter({ ...options, onOutage }))
+  expect(await allowing.consume('a')).toMatchObject({ allowed: true, remaining: 2 })
+  expect(await denying.consume('a')).toMatchObject({ allowed: false, remaining: 0, retryAfterMs: 1000 })
+  expect(await denying.peek('a')).toMatchObject({ allowed: false })
+  await expect(denying.reset('a')).rejects.toMatchObject({ code: 'ERK_REDIS_UNAVAILABLE' })
+})
+
+describe('the local bucket', () => {
+  test.each(ALGORITHMS)('has the rate of a %s, and charges all limits or none', async (algorithm) => {
+    const limits = [
+      { name: 'user', limit: 2 },
+      { name: 'team', limit: 3 },
+    ]
+    const limiter = kit.limiter((await silenced({ algorithm, limit: undefined, limits })).options)
+    const consume = (user, cost) => limiter.consume({ user, team: 1 }, cost)
+    expect(await limiter.peek({ user: 'a', team: 1 })).toMatchObject({ allowed: true, remaining: 2 })
+    expect(await consume('a', 2)).toMatchObject({ allowed: true, remaining: 0 })
+    expect(Math.round((await consume('a')).retryAfterMs / 60_000)).toBe(30)
+    expect(await consume('b', 3)).toMatchObject({ allowed: false, retryAfterMs: Infinity })
+    expect(await consume('b')).toMatchObject({ allowed: true, limit: 3, remaining: 0 })
+  })
+
+  test('refills', async () => {
+    const limiter = kit.limiter((await silenced({ window: 200 })).options)
+    await until(async () => !(await limiter.consume('a', 2)).allowed)
+    expect(await until(async () => (await limiter.consume('a', 2)).allowed)).toBe(true)
+  })
+
+  test('takes refunds', async () => {
+    const app = await kit.serve((await silenced({ skipSuccessfulRequests: true })).options)
+    expect(await statuses(4, () => app.get('/'))).toEqual([200, 200, 200, 200])
+    expect(await statuses(3, () => app.get('/?status=401'))).toEqual([401, 401, 429])
+  })
+
+  test('keeps the 10,000 keys that were seen last', async () => {
+    const limiter = kit.limiter((await silenced({ limit: 1, onError() {} })).options)
+    await repeat(10_001, (key) => limiter.consume(key))
+    expect(await repeat(2, async (key) => (await limiter.peek(key)).allowed)).toEqual([true, false])
+  })
+})
+
+test("Redis's counts hold again when it is back", async () => {
+  const { proxy, options } = await silenced({ name: 'back', limit: 1000, window: '1y' })
+  await kit.limiter({ name: 'back', limit: 1000, window: '1y' }).consume('a', 1000)
+  const limiter = kit.limiter(options)
+  expect((await limiter.consume('a')).allowed).toBe(true)
+  proxy.restore()
+  expect(await until(async () => (await limiter.peek('a')).remaining === 0)).toBe(true)
+})
+
+test('a lost reply is not counted twice', async () => {
+  const proxy = await startProxy(kit.server)
+  const options = { name: 'lost', limit: 5, window: '1h' }
+  const limiter = kit.limiter({ ...options, redis: await connect(proxy.url) })
+  await limiter.consume('a')
+  proxy.loseNextReply()
+  await limiter.consume('a')
+  await until(async () => (await limiter.peek('a')).remaining < 4)
+  expect((await kit.limiter(options).peek('a')).remaining).toBe(3)
+})
+
+test.each(ALGORITHMS)('with Redis out of memory, %s still limits and resets', async (algorithm) => {
+  const limiter = kit.middleware({ algorithm, limit: 2, window: '1h', keyGenerator: (req) => req.path })
+  const app = await serve(limiter)
+  await repeat(2, () => app.get('/spent'))
+  await kit.redis.config('SET', 'maxmemory', 1)
+  try {
+    expect((await app.get('/spent')).status).toBe(429)
+    expect(await statuses(3, () => app.get('/new'))).toEqual([200, 200, 429])
+    await limiter.resetKey('/spent')
+    expect([await kit.redis.dbsize(), kit.codes()[0]]).toEqual([0, 'ERK_REDIS_REFUSED'])
+  } finally {
+    await kit.redis.config('SET', 'maxmemory', 0)
+  }
+})

@@ -1,0 +1,64 @@
+const { createLimiter } = require('express-redis-kit')
+const { meterAt } = require('./clock')
+const { ALGORITHMS, useRedis } = require('./support')
+
+const kit = useRedis()
+const TIME = 1_800_000_000_000
+
+/** Under 10 a minute: 4 were spent at TIME and 3 at TIME + 61 s. Then what is in use at TIME + 70 s. */
+const FIXTURES = [
+  ['fixed-window', '1800000061000 3', 3],
+  ['sliding-log', ['1800000061000', '1800000061000', '1800000061000'], 3],
+  ['sliding-counter', '1800000060000 3 4', 6],
+  ['token-bucket', '1800000061000 180000 10 1800000061000', 2],
+]
+
+test.each(FIXTURES)('%s opens and writes its fixture', async (algorithm, fixture, used) => {
+  const [opened, written] = ['old', 'new'].map((key) =>
+    meterAt(kit.redis, key, { algorithm, limit: 10, window: 60_000 }),
+  )
+  const isList = Array.isArray(fixture)
+  await (isList ? kit.redis.rpush('old', ...fixture) : kit.redis.set('old', fixture))
+  expect(await opened.peek(TIME + 70_000)).toMatchObject({ used, corrupt: 0 })
+
+  await written.consume(TIME, 4)
+  await written.consume(TIME + 61_000, 3)
+  expect(await (isList ? kit.redis.lrange('new', 0, -1) : kit.redis.get('new'))).toEqual(fixture)
+})
+
+test('keys keep their names', async () => {
+  const limits = [{ name: 'email', limit: 1 }, { limit: 2 }]
+  for (const algorithm of ALGORITHMS) await kit.limiter({ name: 'api', algorithm, limit: 1 }).consume('a')
+  await kit.limiter({ name: 'api', limits }).consume('a')
+  await createLimiter({ redis: kit.redis, timeout: '10s', limit: 3 }).consume('a')
+  expect((await kit.redis.keys('*')).sort()).toEqual([
+    'erk:rc1:{api}{60000/email}{a}',
+    'erk:rc1:{api}{60000=2}{a}',
+    'erk:rc1:{a}{60000/api}',
+    'erk:rc1:{a}{60000/rc1/60000/3/1}',
+    'erk:rf1:{a}{60000/api}',
+    'erk:rl1:{a}{60000/api}',
+    'erk:rt1:{a}{60000/api}',
+  ])
+})
+
+test('a block is a key that has not expired', async () => {
+  await kit.redis.set('erk:rb1:{a}{60000/api}', '1', 'PX', 3_600_000)
+  expect((await kit.limiter({ name: 'api', limit: 1, blockFor: '1h' }).consume('a')).allowed).toBe(false)
+})
+
+describe.each(ALGORITHMS)('%s', (algorithm) => {
+  test.each([
+    ['text', (key) => kit.redis.set(key, '12 nonsense')],
+    ['a hash', (key) => kit.redis.hset(key, 'a', 1)],
+    ['a list of text', (key) => kit.redis.rpush(key, 'nonsense')],
+  ])('reports and replaces %s', async (_, corrupt) => {
+    const limiter = kit.limiter({ algorithm, limit: 5, window: '1h' })
+    await limiter.consume('a')
+    const key = await kit.redis.randomkey()
+    await kit.redis.del(key)
+    await corrupt(key)
+    await limiter.consume('a')
+    expect([(await limiter.consume('a')).remaining, kit.codes()]).toEqual([3, ['ERK_CORRUPT_LIMIT']])
+  })
+})
