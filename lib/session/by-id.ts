@@ -1,0 +1,79 @@
+import type { IncomingMessage } from 'node:http'
+import { type CookieState, toExpressCookie } from './cookie'
+import { Entry, serialize } from './entry'
+import { callBack } from './failures'
+import { destroy } from './logouts'
+import type { Data } from './merge'
+import type { Store } from './store'
+import type { Callback } from './types'
+
+/** express-session's own defaults. */
+export const PLAIN_COOKIE: CookieState = { originalMaxAge: null, path: '/', httpOnly: true }
+
+/** A session object that was handed out or saved. */
+interface Held {
+  entry: Entry
+  appCookie: CookieState
+}
+
+/** The callback interface of an express-session store. It knows a loaded session from a new one by the object. */
+export class ById {
+  readonly #store: Store
+  readonly #appCookie: CookieState
+  readonly #held = new WeakMap<object, Held>()
+
+  constructor(store: Store, appCookie: CookieState) {
+    this.#store = store
+    this.#appCookie = appCookie
+  }
+
+  get(id: string, callback: Callback<Data | null>): void {
+    this.#answer(this.#load(id), callback)
+  }
+
+  set(id: string, session: object, callback?: Callback): void {
+    this.#answer(this.#save(id, session as Data), callback)
+  }
+
+  destroy(id: string, callback?: Callback): void {
+    this.#answer(destroy(this.#store, id), callback)
+  }
+
+  /** The attributes that are the session's own, of an object that `get` gave. */
+  ownCookie(data: object): Data | undefined {
+    const json = this.#held.get(data)?.entry.stored?.json
+    return json?.includes('"cookie":') ? JSON.parse(json).cookie : undefined
+  }
+
+  knows(session: object): boolean {
+    return this.#held.has(session)
+  }
+
+  /** Takes `session` as the successor of `data`, which `get` gave, or else as a new session. */
+  adopt(id: string, session: object, appCookie: CookieState, data?: object): Held {
+    const loaded = data && this.#held.get(data)?.entry
+    const held = { entry: loaded ?? new Entry(this.#store, id), appCookie }
+    this.#held.set(session, held)
+    return held
+  }
+
+  async #load(id: string): Promise<Data | null> {
+    const loaded = await this.#store.load(id, true)
+    if (!loaded) return null
+    const appCookie = this.#appCookie
+    const data = { ...loaded.data, cookie: toExpressCookie({ ...appCookie, ...(loaded.data.cookie as object) }) }
+    this.#held.set(data, { entry: new Entry(this.#store, id, loaded), appCookie })
+    return data
+  }
+
+  async #save(id: string, session: Data): Promise<void> {
+    const known = this.#held.get(session)
+    const { entry, appCookie } = known?.entry.id === id ? known : this.adopt(id, session, this.#appCookie)
+    const req = session.req as IncomingMessage | undefined
+    await entry.save(session, serialize(session, appCookie), appCookie, { req })
+  }
+
+  #answer<Value>(work: Promise<Value>, callback: Callback<Value> | undefined): void {
+    callBack(work, callback ?? ((error) => error && this.#store.link.report(error as never)))
+  }
+}

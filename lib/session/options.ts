@@ -1,0 +1,155 @@
+import type { CipherKey } from 'node:crypto'
+import { types } from 'node:util'
+import type { Request } from 'express'
+import {
+  badOption,
+  boolean,
+  callable,
+  type Duration,
+  duration,
+  integer,
+  oneOf,
+  optional,
+  type Settings,
+  text,
+} from '../options'
+import { type CommonOptions, commonOptions } from '../redis/link'
+import { type SessionSource, sources } from './source'
+import type { CookieOptions, SessionData, UserId } from './types'
+import { type FindUser, findUsualUser } from './user-id'
+
+export interface RedisStoreOptions extends CommonOptions {
+  /**
+   * A session ends when it has not been used for this long.
+   * @default cookie.maxAge, else '1d'
+   */
+  idleTimeout?: Duration | undefined
+  /**
+   * A session ends this long after it began or its user signed in, however much it is used.
+   * @default '30d', or none if cookie.maxAge is given
+   */
+  absoluteTimeout?: Duration | undefined
+  /**
+   * Finds the signed-in user in a session's data.
+   * @default the first of userId, passport.user, passport.user.id and user.id
+   */
+  userId?: ((data: Partial<SessionData>) => UserId | null | undefined) | undefined
+  /**
+   * How many sessions a user may have. One more sign-in ends the oldest.
+   * @default no limit
+   */
+  maxPerUser?: number | undefined
+  /**
+   * The most bytes of JSON in a session. A larger one is not saved.
+   * @default 1_048_576
+   */
+  maxSize?: number | undefined
+  /**
+   * How many replicas must confirm a logout before it resolves, so that a failover cannot undo it.
+   * @default 0
+   */
+  waitForReplicas?: number | undefined
+  /**
+   * The store that holds the app's sessions so far: `postgresSessions()` or `connectRedisSessions()`.
+   * @default none
+   */
+  migrateFrom?: SessionSource | undefined
+}
+
+export interface SessionOptions extends RedisStoreOptions {
+  /**
+   * Signs the cookie. Of several, the first signs and any verifies.
+   * @default the secret given to cookie-parser
+   */
+  secret?: CipherKey | CipherKey[]
+  /**
+   * The cookie's name.
+   * @default 'connect.sid'
+   */
+  name?: string | undefined
+  /** express-session's older word for `name`. */
+  key?: string | undefined
+  /**
+   * The cookie's attributes, or a function that gives them for a request.
+   * @default { path: '/', httpOnly: true, sameSite: 'lax' }
+   */
+  cookie?: CookieOptions | ((req: Request) => CookieOptions) | undefined
+  /**
+   * Picks the requests that do not slide the expiry, such as polls.
+   * @default none
+   */
+  passive?: ((req: Request) => boolean) | undefined
+  /**
+   * Makes a session id, which must be unguessable.
+   * @default 24 random bytes in base64url
+   */
+  genid?: ((req: Request) => string) | undefined
+  /**
+   * Whether X-Forwarded-Proto tells if a request came over HTTPS.
+   * @default Express's 'trust proxy' setting decides
+   */
+  proxy?: boolean | undefined
+  /**
+   * Sends the cookie with every response, so that its expiry slides too.
+   * @default false
+   */
+  rolling?: boolean | undefined
+  /**
+   * Stores a new session even if nothing was written to it.
+   * @default false
+   */
+  saveUninitialized?: boolean | undefined
+  /** Has no effect: reading a session keeps it alive, and an unchanged one is never written. */
+  resave?: boolean | undefined
+  /**
+   * What removing `req.session` does to the stored session.
+   * @default 'keep'
+   */
+  unset?: 'keep' | 'destroy' | undefined
+}
+
+export const storeOptions = {
+  ...commonOptions,
+  idleTimeout: optional(duration),
+  absoluteTimeout: optional(duration),
+  userId: optional(callable<FindUser>, findUsualUser),
+  maxPerUser: optional(integer(1)),
+  maxSize: optional(integer(2), 1 << 20),
+  waitForReplicas: optional(integer(0)),
+  migrateFrom: optional((value, name) => {
+    const source = sources.get(value as object)
+    if (source) return source
+    throw badOption(name, 'what postgresSessions() or connectRedisSessions() returns', value)
+  }),
+}
+
+export const sessionOptions = {
+  store(value: unknown, name: string): void {
+    if (value == null) return
+    throw badOption(name, 'left out: pass redis, and migrateFrom to take over the sessions of the old store')
+  },
+  ...storeOptions,
+  secret: optional(readSecrets),
+  name: optional(text),
+  key: optional(text),
+  cookie: (value: unknown) => value,
+  passive: optional(callable<(req: Request) => unknown>),
+  genid: optional(callable<(req: Request) => unknown>),
+  proxy: optional(boolean),
+  rolling: optional(boolean, false),
+  saveUninitialized: optional(boolean, false),
+  resave: optional(boolean),
+  unset: optional(oneOf('keep', 'destroy'), 'keep'),
+}
+
+export type StoreSettings = Settings<typeof storeOptions>
+export type SessionSettings = Settings<typeof sessionOptions>
+
+/** A secret is never trimmed: that would void the cookies that it signed. */
+export function readSecrets(value: unknown, name: string): CipherKey[] {
+  const secrets: unknown[] = Array.isArray(value) ? [...value] : [value]
+  const isKey = (key: unknown): key is CipherKey =>
+    typeof key === 'string' ? key.trim() !== '' : ArrayBuffer.isView(key) ? key.byteLength > 0 : types.isKeyObject(key)
+  if (secrets.length && secrets.every(isKey)) return secrets
+  throw badOption(name, 'a long random string, or an array of them with the newest first')
+}
