@@ -90,10 +90,6 @@ export class Checks {
     if (req.headers.forwarded && ip === req.socket.remoteAddress) this.found('forwardedHeader')
   }
 
-  customKey(req: Request, key: string): void {
-    if (key.includes(':') && key === req.ip) this.found('keyGeneratorIpFallback')
-  }
-
   counting(req: Request & { [COUNTED]?: Meter[] }, meters: Meter[]): void {
     const earlier = req[COUNTED]
     if (earlier?.some(({ key }) => meters.some((meter) => meter.key === key))) this.found('singleCount')

@@ -30,7 +30,7 @@ export class Engine {
   readonly #shared: RedisMeters
   readonly #local = new LocalMeters()
   readonly #denials: Denials | undefined
-  readonly #reported = new Set<string>()
+  #costReported = false
 
   constructor(
     readonly owner: string,
@@ -71,9 +71,11 @@ export class Engine {
     return this.#shared.check(meters, cost, 'peek').catch((error) => this.#withoutRedis(meters, cost, 'peek', error))
   }
 
-  /** What Redis holds, with no outage policy. */
-  async inspect(meters: Meter[]): Promise<Reading[]> {
-    return (await this.#shared.check(meters, 0, 'peek')).readings
+  /** The tightest of the meters that Redis holds anything for. No outage policy applies. */
+  async inUse(meters: Meter[]): Promise<Reading | undefined> {
+    const { readings } = await this.#shared.check(meters, 0, 'peek')
+    const counting = readings.filter(({ resetMs }) => resetMs > 0)
+    return counting.length > 0 ? decide(counting).tightest : undefined
   }
 
   /** Gives back what an allowed decision spent, where it was spent. Never rejects. */
@@ -89,13 +91,6 @@ export class Engine {
 
   report(error: KitError): void {
     this.#link.report(error)
-  }
-
-  /** For a mistake in the app, which every request would repeat. */
-  reportOnce(error: KitError): void {
-    if (this.#reported.has(error.code)) return
-    this.#reported.add(error.code)
-    this.report(error)
   }
 
   /** The window is in the key, because a count means nothing under another. */
@@ -116,7 +111,10 @@ export class Engine {
 
   #announce({ tightest: { meter, retryAfterMs } }: Decision, cost: number): void {
     // A limit of 0 is meant to deny everything.
-    if (retryAfterMs === Infinity && meter.capacity > 0) this.reportOnce(costTooHigh(this.owner, cost, meter.capacity))
+    if (retryAfterMs === Infinity && meter.capacity > 0 && !this.#costReported) {
+      this.#costReported = true
+      this.report(costTooHigh(this.owner, cost, meter.capacity))
+    }
     publishDenial({ limiter: this.name, limit: meter.rule.name, retryAfterMs, dryRun: this.settings.dryRun ?? false })
   }
 }

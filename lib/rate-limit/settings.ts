@@ -43,14 +43,14 @@ function readLogger(value: unknown, name: string): (error: KitError) => unknown 
   return write.bind(value)
 }
 
-/** The rule reads a function's results, since the largest limit depends on the algorithm and the window. */
-function readLimit(value: unknown, name: string): number | FromRequest<unknown> {
+/** A function's results are read later, since how large they may be depends on the algorithm and the window. */
+function countOrFunction(value: unknown, name: string): number | FromRequest<unknown> {
   return typeof value === 'function' ? (value as FromRequest<unknown>) : count(value, name)
 }
 
 const limitOptions = {
   ...ruleOptions,
-  limit: optional(readLimit),
+  limit: optional(countOrFunction),
   windowMs: optional(duration),
   keyGenerator: optional(callable<FromRequest<unknown>>),
 }
@@ -59,8 +59,8 @@ const middlewareOptions = {
   ...engineOptions,
   ...limitOptions,
   limits: limitList(limitOptions),
-  max: optional(readLimit),
-  cost: optional(readLimit, 1),
+  max: optional(countOrFunction),
+  cost: optional(countOrFunction, 1),
   dryRun: optional(boolean, false),
   ipv6Subnet: optional(orFromRequest(readSubnet), 56),
   skip: optional(callable<FromRequest<unknown>>),

@@ -1,7 +1,7 @@
 const { spawnSync } = require('node:child_process')
 const fs = require('node:fs')
 const path = require('node:path')
-const { repeat, serve, useRedis } = require('./support')
+const { serve, statuses, useRedis } = require('./support')
 
 const kit = useRedis()
 const checkout = path.join(__dirname, '..', '..')
@@ -11,7 +11,7 @@ test('a bare require is the middleware factory, and holds every name of the part
   const rateLimit = require('express-redis-kit/rate-limit')
   expect({ ...rateLimit }).toEqual({ ...require('../../dist/rate-limit') })
   const app = await serve(rateLimit(kit.options({ limit: 1 })))
-  expect(await repeat(2, async () => (await app.get('/')).status)).toEqual([200, 429])
+  expect(await statuses(2, () => app.get('/'))).toEqual([200, 429])
 })
 
 test('import gets the default and the names', () => {

@@ -194,9 +194,21 @@ describe('a remembered denial', () => {
     expect((await limiter.consume('a', 10)).allowed).toBe(true)
   })
 
+  test('answers for no other limit, and counts down', async () => {
+    const app = await kit.serve({ ...options, limit: (req) => req.query.limit })
+    const answers = await repeat(3, (index) => app.get(`/?limit=${[1, 1, 2][index]}`))
+    expect(answers.map(({ status }) => status)).toEqual([200, 429, 200])
+
+    const limiter = kit.limiter(options)
+    const [, first] = await repeat(2, () => limiter.consume('a', 10))
+    await sleep(50)
+    expect((await limiter.consume('a', 10)).retryAfterMs).toBeLessThan(first.retryAfterMs - 40)
+  })
+
   test('is not kept if a reset overtook it', async () => {
     const limiter = kit.limiter(options)
     await limiter.consume('a', 10)
+    // Loads the script, so that the two calls below run in their order.
     await limiter.reset('other')
     const [denial] = await Promise.all([limiter.consume('a'), limiter.reset('a')])
     expect([denial.allowed, (await limiter.consume('a')).allowed]).toEqual([false, true])

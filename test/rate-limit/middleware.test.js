@@ -1,4 +1,5 @@
 const diagnostics = require('node:diagnostics_channel')
+const { once } = require('node:events')
 const http = require('node:http')
 const express = require('express')
 const request = require('supertest')
@@ -83,6 +84,21 @@ describe('refunds', () => {
     client.destroy()
     await refunded()
     expect((await app.get('/')).status).toBe(200)
+  })
+
+  test('take a client that left while the limit was checked for a failure', async () => {
+    const [arrived, handled] = [gate(), gate()]
+    const keyGenerator = async (_req, res) => {
+      arrived.open()
+      await once(res, 'close')
+      return 'a'
+    }
+    const limiter = kit.middleware({ window: '1h', skipFailedRequests: true, keyGenerator })
+    const client = http.get(await listen(express().use(limiter, handled.open))).on('error', () => {})
+    await arrived.pass()
+    client.destroy()
+    await handled.pass()
+    expect(await until(async () => !(await limiter.getKey('a')))).toBe(true)
   })
 
   test('are not made if requestWasSuccessful throws, which is reported', async () => {

@@ -1,4 +1,4 @@
-const { connect, startProxy, until } = require('../support')
+const { atEnd, connect, startProxy, until } = require('../support')
 const { ALGORITHMS, repeat, serve, statuses, useRedis } = require('./support')
 
 const kit = useRedis()
@@ -8,6 +8,7 @@ async function silenced(more) {
   const proxy = await startProxy(kit.server)
   const redis = await connect(proxy.url)
   proxy.swallow()
+  atEnd(proxy.cut)
   return { proxy, options: { redis, timeout: 200, limit: 2, window: '1h', ...more } }
 }
 
@@ -83,6 +84,7 @@ test('a lost reply is not counted twice', async () => {
   await limiter.consume('a')
   proxy.loseNextReply()
   await limiter.consume('a')
+  expect(kit.codes()).toEqual(['ERK_REDIS_UNAVAILABLE'])
   await until(async () => (await limiter.peek('a')).remaining < 4)
   expect((await kit.limiter(options).peek('a')).remaining).toBe(3)
 })
