@@ -61,15 +61,19 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
     if (standardHeaders && !res.headersSent) setStandardHeaders(res, standardHeaders, decision, name)
 
     if (allowed && settings.refunds && cost > 0)
-      earnsRefund(settings, req, res).then((earned) => earned && engine.refund(meters, cost, decision), refundFailed)
+      void refundIfEarned(req, res, () => engine.refund(meters, cost, decision))
     if (allowed || dryRun) return true
     await deny(req, res, next, decision.tightest.retryAfterMs)
     return false
   }
 
-  function refundFailed(cause: unknown): void {
-    const message = `${OWNER} option requestWasSuccessful threw, so the request stays counted`
-    engine.report(new KitError('ERK_CALLBACK_FAILED', message, { cause }))
+  async function refundIfEarned(req: Request, res: Response, refund: () => Promise<void>): Promise<void> {
+    try {
+      if (await earnsRefund(settings, req, res)) await refund()
+    } catch (cause) {
+      const message = `${OWNER} option requestWasSuccessful threw, so the request stays counted`
+      engine.report(new KitError('ERK_CALLBACK_FAILED', message, { cause }))
+    }
   }
 
   function middleware(req: Request, res: Response, next: NextFunction): void {

@@ -1,0 +1,34 @@
+const request = require('supertest')
+const { createApp } = require('../../build/recipes/magic-link')
+const { connect, listen, startRedis } = require('../support')
+
+async function start() {
+  const server = await startRedis()
+  const sent = []
+  const app = request(await listen(createApp({ redis: await connect(server.url), sendLink: (to) => sent.push(to) })))
+  return { server, sent, ask: (email) => app.post('/magic-link').send({ email }) }
+}
+
+test('a mailbox gets 10 links however it is spelt, and its denials cost the address nothing', async () => {
+  const { sent, ask } = await start()
+  const spellings = ['ada@example.com', ' Ada@Example.com ', 'ADA@EXAMPLE.COM\n', 'ａda@example.com']
+  for (let index = 0; index < 40; index++) await ask(spellings[index % 4]).expect(index < 10 ? 202 : 429)
+  expect(sent).toEqual(Array(10).fill('ada@example.com'))
+
+  for (let index = 0; index < 20; index++) await ask(`${index}@example.com`).expect(202)
+  await ask('one-more@example.com').expect(429).expect('Retry-After', '7200')
+})
+
+test('what is not one address is counted, and gets no mail', async () => {
+  const { sent, ask } = await start()
+  const odd = [undefined, ['ada@example.com'], 'Ada <ada@example.com>', 'a@example.com,b@example.com', ' ']
+  for (let index = 0; index < 11; index++) await ask(odd[index % 5]).expect(index < 10 ? 400 : 429)
+  expect(sent).toEqual([])
+})
+
+test('no mail goes out while Redis is down', async () => {
+  const { server, sent, ask } = await start()
+  await server.stop()
+  await ask('ada@example.com').expect(503)
+  expect(sent).toEqual([])
+})
