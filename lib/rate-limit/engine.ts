@@ -86,6 +86,7 @@ export class Engine {
 
   async reset(meters: Meter[]): Promise<void> {
     this.#local.reset(meters)
+    // Only afterwards, so that a denial which was on its way is forgotten too.
     await this.#shared.reset(meters).finally(() => this.#denials?.clear())
   }
 

@@ -1,3 +1,5 @@
+const v8 = require('node:v8')
+const vm = require('node:vm')
 const { connect, countCommands, startProxy } = require('../support')
 const { Denials } = require('../../dist/rate-limit/denials')
 const { meterAt } = require('./clock')
@@ -70,4 +72,19 @@ test('denials are remembered for 10,000 clients at most', () => {
     denials.note(metersOf(key), 1, { allowed: false, readings: [tightest], tightest }, 1)
   }
   expect([0, 1].map((key) => denials.recall(metersOf(key), 1, 2)?.allowed)).toEqual([undefined, false])
+})
+
+test('a remembered denial does not hold on to a long key', async () => {
+  v8.setFlagsFromString('--expose-gc')
+  const heap = () => {
+    vm.runInNewContext('gc')()
+    return process.memoryUsage().heapUsed
+  }
+  const limiter = kit.limiter({ limit: 0 })
+  const before = heap()
+  // Trimmed text can be a view of the whole.
+  for (const shape of [(text) => text, (text) => text.trim()])
+    await repeat(200, (index) => limiter.consume(shape(`client-number-${index}`.padEnd(200_000))))
+  expect(heap() - before).toBeLessThan(10e6)
+  expect((await limiter.consume('a')).allowed).toBe(false)
 })
