@@ -16,7 +16,7 @@ export class Batch {
   readonly keys: string[] = []
   readonly args: Argument[] = []
   readonly callers: Caller[] = []
-  lastCall: Promise<unknown> | undefined
+  lastCall: Promise<unknown> = Promise.resolve()
   #bytes = 0
 
   constructor(
