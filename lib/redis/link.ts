@@ -6,7 +6,7 @@ import { Connection } from './connection'
 import { keyPart, readPrefix } from './keys'
 import { waitForReplicas } from './replicas'
 import type { Argument, Script } from './script'
-import type { Client } from './topology'
+import { type Client, keyOnEachShard } from './topology'
 
 /** The options that every part takes. */
 export interface CommonOptions {
@@ -90,6 +90,11 @@ export class Link {
   /** Resolves once `replicas` replicas hold the finished writes to `key`. Rejects with ERK_NOT_REPLICATED. */
   waitForReplicas(key: string, replicas: number): Promise<void> {
     return waitForReplicas(Connection.of(this.#redis).client, key, replicas, this.timeout)
+  }
+
+  /** A key under the prefix on each master that can hold one, by which a script reaches them all. */
+  keyOnEachShard(): string[] {
+    return keyOnEachShard(Connection.of(this.#redis).client, this.prefix)
   }
 
   /** Tells the user of a failure that the part absorbs. Never throws. */

@@ -27,6 +27,19 @@ export function masterOf(client: Client, key: string): Redis | undefined {
   return mastersOf(client).find(({ options }) => `${options.host}:${options.port}` === shard)
 }
 
+/** Enough numbered keys to hit a shard that has a single slot. */
+const MOST_TRIES = 200_000
+
+export function keyOnEachShard(client: Client, prefix: string): string[] {
+  const spreads = isCluster(client) && !/\{.+\}/.test(prefix)
+  const shards = spreads ? new Set(client.slots.flatMap((nodes) => nodes.slice(0, 1))).size : 1
+  const keys = new Map<string, string>()
+  for (let n = 0; keys.size < shards && n < MOST_TRIES; n++) {
+    keys.set(shardOf(client, slotOf(client, prefix + n)), prefix + n)
+  }
+  return [...keys.values()]
+}
+
 /** Drops a connection that is dead or leads to a former master. ioredis then makes a new one. */
 export function hangUp(master: Redis | undefined): void {
   if (master?.stream && !master.stream.connecting) master.stream.destroy()
