@@ -1,1 +1,1 @@
-export {}
+export { type PostgresSessionsOptions, postgresSessions } from './sessions'

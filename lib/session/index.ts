@@ -1,3 +1,4 @@
+export { type ConnectRedisSessionsOptions, connectRedisSessions } from './connect-redis'
 export { type SessionMiddleware, session } from './middleware'
 export type { SessionOptions } from './options'
 export type { MoveOptions, MoveProgress, SessionSource } from './source'

@@ -1,6 +1,7 @@
 import { createHash } from 'node:crypto'
 import { KitError } from '../errors'
 import { type CookieState, cookieChanges, toExpressCookie } from './cookie'
+import { destroy } from './logouts'
 import { type Data, isData } from './merge'
 import type { Content, Loaded, Owner, Stored } from './records'
 import type { Row, Source } from './source'
@@ -44,7 +45,7 @@ export class Migration {
   /** Resolves with how many of the rows were moved, and how many had expired. */
   async move(ids: string[], onBadRow: BadRow = this.#report): Promise<{ moved: number; expired: number }> {
     const counts = { moved: 0, expired: 0 }
-    await this.source.move(ids, async (rows) => {
+    const copy = async (rows: Row[]) => {
       const bad = new Set<string>()
       const copies = rows.map(async (row) => {
         const session = this.#open(row, (error) => {
@@ -58,13 +59,18 @@ export class Migration {
       await Promise.allSettled(copies)
       await Promise.all(copies)
       return rows.map(({ id }) => id).filter((id) => !bad.has(id))
-    })
+    }
+    // A logout may have slipped in before the copy. If so, it has deleted the row.
+    const lockLost = async (copied: string[]) => {
+      for (const id of copied) if (!(await this.source.find(id))) await destroy(this.store, id)
+    }
+    await this.source.move(ids, { copy, lockLost })
     return counts
   }
 
-  async create(id: string, content: Content, cookie: CookieState): Promise<Stored> {
+  async create(id: string, content: Content, cookie: CookieState): Promise<Stored | undefined> {
     const revision = await this.source.create(id, toRowData(content, cookie), content.timeouts.idle)
-    return this.#stored(id, content, revision)
+    return revision === undefined ? undefined : this.#stored(id, content, revision)
   }
 
   async replace(id: string, old: Stored, content: Content, cookie: CookieState, slide: boolean) {

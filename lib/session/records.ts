@@ -60,13 +60,14 @@ const read = defineScript<string | null>(
 )
 
 /**
- * KEYS: the session. ARGV: the app's two timeouts, the record after its creation time, a lifetime or ''.
- * Returns the creation time.
+ * KEYS: the session. ARGV: the app's two timeouts, the record after its creation time, and '' or the lifetime of a
+ * moved session, which never overwrites an earlier copy. Returns the creation time.
  */
 const create = defineScript<number>(
   `local record = string.format('%.0f', now()) .. ARGV[3]
   local left = tonumber(ARGV[4]) or timeLeft(record, ARGV[1], ARGV[2])
-  if left > 0 then redis.call('SET', KEYS[1], record, 'PX', left) end
+  local superseded = ARGV[4] ~= '' and redis.call('EXISTS', KEYS[1]) == 1
+  if left > 0 and not superseded then redis.call('SET', KEYS[1], record, 'PX', left) end
   return now()`,
   { setup },
 )

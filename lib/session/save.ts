@@ -43,12 +43,7 @@ export class Save {
   }
 
   async create(id: string): Promise<Stored> {
-    const content = this.#content()
-    const [stored] = await Promise.all([
-      this.store.create(id, content, this.draft.appCookie),
-      this.store.preparing ? undefined : this.#list(content),
-    ])
-    return this.#finish(stored)
+    return this.#finish(await this.#create(id, this.#content()))
   }
 
   /** Merges into what is stored, and moves it if `newId` differs. Resolves with nothing if the session has ended. */
@@ -108,6 +103,17 @@ export class Save {
     await this.store.devices.add(this.#newOwner, Math.min(idle, absolute || idle), this.draft.origin)
   }
 
+  async #create(id: string, content: Content): Promise<Stored> {
+    const { store, draft } = this
+    const [stored] = await Promise.all([
+      store.create(id, content, draft.appCookie),
+      store.preparing ? undefined : this.#list(content),
+    ])
+    // The old store may have declined it.
+    if (!stored.unmoved) await this.#list(content)
+    return stored
+  }
+
   async #replace(id: string, current: Stored, content: Content): Promise<Outcome> {
     const { store, draft } = this
     if (this.#changesUser) {
@@ -123,10 +129,7 @@ export class Save {
 
   /** Nobody knows the new id yet, so the copy can be made first, and taken back if the original turns out to be gone. */
   async #move(id: string, current: Stored, content: Content, newId: string): Promise<Outcome> {
-    const [stored] = await Promise.all([
-      this.store.create(newId, { ...content, bare: false }, this.draft.appCookie),
-      this.store.preparing ? undefined : this.#list(content),
-    ])
+    const stored = await this.#create(newId, { ...content, bare: false })
     const outcome = await this.store.take(id, current)
     if (outcome.done) return { done: true, stored }
     await this.store.remove(newId)

@@ -14,6 +14,13 @@ export interface Row {
   revision: string
 }
 
+export interface Mover {
+  /** Copies locked rows to Redis. Resolves with the ids of those to delete. */
+  copy(rows: Row[]): Promise<string[]>
+  /** Told of rows whose lock may have ended before their copy was made. */
+  lockLost(ids: string[]): Promise<void>
+}
+
 /** The store that an app migrates from. */
 export interface Source {
   phase: Phase
@@ -22,14 +29,14 @@ export interface Source {
   find(id: string): Promise<Row | undefined>
   /** Extends a row's life to `lifetime` milliseconds. */
   touch(id: string, lifetime: number): Promise<void>
-  /** Resolves with the revision. */
-  create(id: string, data: Data, lifetime: number): Promise<string>
+  /** Resolves with the revision, or with nothing if this store cannot hold such a session. */
+  create(id: string, data: Data, lifetime: number): Promise<string | undefined>
   /** Resolves with the new revision, or with nothing if the row changed or went. Without `lifetime` its expiry stays. */
   replace(id: string, revision: string, data: Data, lifetime?: number): Promise<string | undefined>
   /** Waits for a move of the row to end. With `revision`, it leaves a row that has changed. */
   delete(id: string, options: { revision?: string; replicas?: number | undefined }): Promise<boolean>
-  /** Locks the rows against every change, runs `copy`, and deletes the rows whose ids that gives. */
-  move(ids: string[], copy: (rows: Row[]) => Promise<string[]>): Promise<void>
+  /** Locks the rows against every change, has them copied, and deletes them. */
+  move(ids: string[], mover: Mover): Promise<void>
   /** Every row that is there throughout, about `size` at a time. */
   pages(size: number): AsyncIterable<Row[]>
 }

@@ -74,7 +74,8 @@ export class Store {
   }
 
   async create(id: string, content: Content, appCookie: CookieState): Promise<Stored> {
-    return this.preparing?.create(id, content, appCookie) ?? this.#remember(id, await this.records.create(id, content))
+    const row = this.preparing && (await this.preparing.create(id, content, appCookie))
+    return row ?? this.#remember(id, await this.records.create(id, content))
   }
 
   /** Writes only if `old` is still what is stored, so it never brings back a session that has ended. */

@@ -1,0 +1,96 @@
+import type { Pool } from 'pg'
+import { badOption, callable, oneOf, optional, readOptions, text } from '../options'
+import { type Data, isData } from '../session/merge'
+import { sessionSource } from '../session/move-all'
+import type { Phase, SessionSource } from '../session/source'
+import type { SessionData } from '../session/types'
+import { readPool } from './pool'
+import { type Layout, SessionTable } from './session-table'
+
+export interface PostgresSessionsOptions<Row = Record<string, unknown>> {
+  /** A pool with the same TimeZone as the connections that wrote the sessions. */
+  pool: Pool
+  /** `'prepare'` while the old instances still serve, then `'move'`. */
+  phase: Phase
+  /** @default the connection's search path */
+  schemaName?: string | undefined
+  /** @default 'session' */
+  tableName?: string | undefined
+  /**
+   * For a table of the app's own, whose cookie holds a bare id: gives the session data for a row, or nothing if the
+   * row signs nobody in.
+   * @default the table is connect-pg-simple's
+   */
+  toSession?: (row: Row) => Partial<SessionData> | null | undefined
+  /**
+   * The reverse of `toSession`, which the phase `'prepare'` needs: the values of the columns other than the id and the
+   * expiry, or nothing for a session that the table cannot hold.
+   * @default none
+   */
+  toRow?: (data: Partial<SessionData>) => Partial<Row> | null | undefined
+  /**
+   * The columns with the id and the expiry, a timestamp. `expires: false` says that there is none.
+   * @default { id: 'sid', expires: 'expire' }, or with `toSession` { id: 'id', expires: 'expires_at' }
+   */
+  columns?: { id?: string; expires?: string | false }
+}
+
+const columnOptions = {
+  id: optional(text),
+  expires: optional((value, name) => (value === false ? value : text(value, name))),
+}
+
+const sourceOptions = {
+  pool: readPool,
+  phase: oneOf('prepare', 'move'),
+  schemaName: optional(text),
+  tableName: optional(text, 'session'),
+  toSession: optional(callable<Layout['toSession']>),
+  toRow: optional(callable<Layout['toRow']>),
+  columns: (value: unknown) => readOptions('postgresSessions() columns', value, columnOptions),
+}
+
+const connectPgSimple: Layout = {
+  bare: false,
+  id: 'sid',
+  expires: 'expire',
+  // As text: Postgres cannot take apart JSON that holds \u0000, and one bad row must not fail a whole batch.
+  select: 'sess::text',
+  toSession({ sess }) {
+    const data: unknown = JSON.parse(sess as string)
+    return typeof data === 'string' ? JSON.parse(data) : data
+  },
+  toRow: (data) => ({ sess: JSON.stringify(data) }),
+}
+
+/**
+ * The sessions in a Postgres table, for the `migrateFrom` option.
+ * @example
+ * const old = postgresSessions({ pool, phase: 'move' })
+ * const sessions = session({ redis, secret, migrateFrom: old })
+ * await old.moveAll(sessions)
+ */
+export function postgresSessions<Row = Record<string, unknown>>(options: PostgresSessionsOptions<Row>): SessionSource {
+  const { pool, phase, schemaName, tableName, toSession, toRow, columns } = readOptions(
+    'postgresSessions()',
+    options,
+    sourceOptions,
+  )
+  if (toRow && !toSession) throw badOption('postgresSessions() option toSession', 'given with toRow')
+  if (toSession && !toRow && phase === 'prepare') {
+    throw badOption('postgresSessions() option toRow', "given in the phase 'prepare', which writes to the table")
+  }
+  const usual = toSession ? ownTable(toSession, toRow) : connectPgSimple
+  const layout = { ...usual, id: columns.id ?? usual.id, expires: columns.expires ?? usual.expires }
+  return sessionSource(new SessionTable(pool, phase, schemaName ? [schemaName, tableName] : [tableName], layout))
+}
+
+function ownTable(toSession: Layout['toSession'], toRow: Layout['toRow'] = () => undefined): Layout {
+  const toSessionNow = (row: Data) => {
+    const data = toSession(row)
+    // A promise would be stored as an empty session.
+    if (isData(data) && typeof data.then === 'function') throw badOption('toSession', 'a function that is not async')
+    return data
+  }
+  return { bare: true, id: 'id', expires: 'expires_at', select: '*', toSession: toSessionNow, toRow }
+}
