@@ -27,6 +27,7 @@ export class Connection {
   readonly warnings = new Warnings()
   readonly #lanes = new Map<number, Lane>()
   #unsent: [Lane, Batch][] = []
+  readonly #beforeFlush: (() => void)[] = []
   readonly #unanswered = new Set<Batch>()
   /** ioredis fails a command with "max retries"; the reason, such as a wrong password, comes only as an event. */
   #connectionError: Error | undefined
@@ -65,12 +66,21 @@ export class Connection {
       batch = new Batch(script, keys[0])
       bySlot.set(slot, batch)
       this.#unanswered.add(batch)
-      if (this.#unsent.push([lane, batch]) === 1) setImmediate(() => this.#flush())
+      if (this.#unsent.push([lane, batch]) === 1) this.#scheduleFlush()
     }
     return batch.add(keys, args)
   }
 
+  whenSending(listener: () => void): void {
+    if (this.#beforeFlush.push(listener) === 1) this.#scheduleFlush()
+  }
+
+  #scheduleFlush(): void {
+    if (this.#unsent.length + this.#beforeFlush.length === 1) setImmediate(() => this.#flush())
+  }
+
   #flush(): void {
+    for (const listener of this.#beforeFlush.splice(0)) listener()
     const unsent = this.#unsent
     this.#unsent = []
     for (const lane of this.#lanes.values()) lane.filling.clear()

@@ -87,6 +87,11 @@ export class Link {
     return Connection.of(this.#redis).run(this.timeout, script, keys, args) as Promise<Reply>
   }
 
+  /** Calls `listener` once, just before this turn's calls are sent: the last moment at which one may be shared. */
+  whenSending(listener: () => void): void {
+    Connection.of(this.#redis).whenSending(listener)
+  }
+
   /** Resolves once `replicas` replicas hold the finished writes to `key`. Rejects with ERK_NOT_REPLICATED. */
   waitForReplicas(key: string, replicas: number): Promise<void> {
     return waitForReplicas(Connection.of(this.#redis).client, key, replicas, this.timeout)
