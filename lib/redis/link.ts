@@ -7,6 +7,7 @@ import { keyPart, readPrefix } from './keys'
 import { waitForReplicas } from './replicas'
 import type { Argument, Script } from './script'
 import { type Client, keyOnEachShard } from './topology'
+import { Tracking, type TrackingListener } from './tracking'
 
 /** The options that every part takes. */
 export interface CommonOptions {
@@ -100,6 +101,12 @@ export class Link {
   /** A key under the prefix on each master that can hold one, by which a script reaches them all. */
   keyOnEachShard(): string[] {
     return keyOnEachShard(Connection.of(this.#redis).client, this.prefix)
+  }
+
+  /** Follows the changes to all keys of the given kinds, until the client is closed. */
+  track(kinds: string[], listener: TrackingListener): Tracking {
+    const prefixes = kinds.map((kind) => `${this.prefix}${kind}:`)
+    return new Tracking(Connection.of(this.#redis).client, prefixes, listener, this.report)
   }
 
   /** Tells the user of a failure that the part absorbs. Never throws. */

@@ -1,1 +1,3 @@
-export {}
+export * from '../cache'
+export { type ResponseCache, responseCache } from './middleware'
+export type { ResponseCacheOptions } from './options'

@@ -1,0 +1,95 @@
+import { randomBytes } from 'node:crypto'
+
+/** The kinds of key that the cache uses, with their format versions. */
+export const KIND = { entry: 'c1', lease: 'cl1', tag: 'ct1', epoch: 'ce1' }
+
+export const TOKEN_LENGTH = 16
+
+const PROCESS = randomBytes(6).toString('base64url')
+let issued = 0
+
+/** Text that no process will make again. */
+export function newToken(): string {
+  return PROCESS + (issued++).toString(36).padStart(TOKEN_LENGTH - PROCESS.length, '0')
+}
+
+/** For each tag's key, the token that it held before a load began. */
+export type Stamp = Map<string, string>
+
+/** In milliseconds. The windows all start when freshness ends. */
+export interface Lifetime {
+  fresh: number
+  whileRevalidate: number
+  ifError: number
+  /** How long the entry stays, for its owner to look at, though it cannot be served. */
+  keep: number
+}
+
+/** What a load made. */
+export interface Draft {
+  body: Buffer
+  /** What the owner needs to know without reading the body, as JSON data. */
+  head?: unknown
+  lifetime: Lifetime
+  /** The keys of the tags that were known only after the load. */
+  tags: string[]
+}
+
+export interface Entry extends Omit<Draft, 'tags'> {
+  stamp: Stamp
+  loadMs: number
+  /** When it was stored, by `performance.now()`. It is worked out from the time that Redis says it has left. */
+  storedAt: number
+}
+
+/** What a look at a key found. */
+export interface Found {
+  /** Fresh or stale, but never invalidated. */
+  entry?: Entry
+  /** How the key's bytes began, valid or not, in Latin-1. A claim shows this, to prove that it has not missed a store. */
+  version: string
+}
+
+export const NO_LIFETIME: Lifetime = { fresh: 0, whileRevalidate: 0, ifError: 0, keep: 0 }
+
+export function lifespan({ fresh, whileRevalidate, ifError, keep }: Lifetime): number {
+  return fresh + Math.max(whileRevalidate, ifError, keep)
+}
+
+export function ageOf(entry: Entry): number {
+  return performance.now() - entry.storedAt
+}
+
+export function isFresh(entry: Entry): boolean {
+  return ageOf(entry) < entry.lifetime.fresh
+}
+
+export function isWithin(entry: Entry, window: 'whileRevalidate' | 'ifError'): boolean {
+  return ageOf(entry) < entry.lifetime.fresh + entry.lifetime[window]
+}
+
+/** An entry that lacks a tag would outlive that tag's invalidation, so it is no answer to a caller who names it. */
+export function carries(entry: Entry, tags: string[]): boolean {
+  return tags.every((tag) => entry.stamp.has(tag))
+}
+
+type Header = [size: number, ...times: [number, number, number, number, number], [string, string][], head?: unknown]
+
+/** The stored form: the token of the lease that stored it, a line of JSON, and the body. */
+export function encodeEntry(token: string, { body, head, lifetime, stamp, loadMs }: Entry): Buffer {
+  const { fresh, whileRevalidate, ifError, keep } = lifetime
+  const header: Header = [body.length, fresh, whileRevalidate, ifError, keep, loadMs, [...stamp], head]
+  return Buffer.concat([Buffer.from(`${token}${JSON.stringify(header)}\n`), body])
+}
+
+/** Throws if the bytes are no entry. */
+export function decodeEntry(bytes: Buffer, expiresAt: number): Entry {
+  const end = bytes.indexOf('\n')
+  const header: Header = JSON.parse(bytes.toString('utf8', TOKEN_LENGTH, end))
+  const [size, fresh, whileRevalidate, ifError, keep, loadMs, tokens, head] = header
+  const body = bytes.subarray(end + 1)
+  const lifetime = { fresh, whileRevalidate, ifError, keep }
+  const storedAt = expiresAt - lifespan(lifetime)
+  if (body.length !== size || Number.isNaN(storedAt) || !tokens.length) throw new RangeError('The entry is damaged')
+  return { body, head, lifetime, stamp: new Map(tokens), loadMs, storedAt }
+}

@@ -1,0 +1,77 @@
+import { LRUCache } from 'lru-cache'
+import type { Link } from '../redis/link'
+import type { Tracking } from '../redis/tracking'
+import { type Found, isFresh, KIND } from './entry'
+
+/** About what the objects around one value take. */
+const OVERHEAD = 500
+
+/** An entry, or a tag's token. */
+type Copy = Found | string
+
+const tiers = new Set<LocalTier>()
+
+/** Makes this process's own change count at once in all its caches, ahead of Redis's message. */
+export function forgetLocally(key: string): void {
+  for (const tier of tiers) tier.changed(key)
+}
+
+/** Copies of entries and of tags' tokens, each dropped when Redis says that its key has changed. */
+export class LocalTier {
+  readonly #copies: LRUCache<string, Copy>
+  /** The latest read of each key. A change strikes it out, since its reply may be older than the change. */
+  readonly #reading = new Map<string, unknown>()
+  readonly #tracking: Tracking
+
+  constructor(link: Link, maxSize: number) {
+    this.#copies = new LRUCache({ maxSize, sizeCalculation: (copy, key) => OVERHEAD + key.length + sizeOf(copy) })
+    this.#tracking = link.track([KIND.entry, KIND.tag], this)
+    tiers.add(this)
+  }
+
+  /** The entry, if it is fresh, and all its tokens are here and agree. */
+  get(key: string): Found | undefined {
+    const found = this.#tracking.trusted ? this.#copies.get(key) : undefined
+    if (typeof found !== 'object' || !found.entry || !isFresh(found.entry)) return undefined
+    for (const [tag, token] of found.entry.stamp) if (this.#copies.get(tag) !== token) return undefined
+    return found
+  }
+
+  /** Keeps what a read that is yet to be sent will bring. */
+  fill(key: string, read: Promise<Copy | null>): void {
+    this.#reading.set(key, read)
+    const keep = (value?: Copy | null) => {
+      if (this.#reading.get(key) !== read) return
+      this.changed(key)
+      if (value && this.#tracking.trusted) this.#copies.set(key, detached(value))
+    }
+    read.then(keep, () => keep())
+  }
+
+  changed(key: string): void {
+    this.#copies.delete(key)
+    this.#reading.delete(key)
+  }
+
+  reset(): void {
+    this.#copies.clear()
+    this.#reading.clear()
+  }
+
+  closed(): void {
+    tiers.delete(this)
+  }
+}
+
+function sizeOf(copy: Copy): number {
+  if (typeof copy === 'string' || !copy.entry) return 0
+  const { body, head, stamp } = copy.entry
+  return body.length + JSON.stringify([head, ...stamp]).length
+}
+
+/** A body is a view of all that the socket read with it, which a copy must not keep alive. A miss is not kept. */
+function detached(copy: Copy): Copy | undefined {
+  if (typeof copy === 'string') return copy
+  const { entry, version } = copy
+  return entry && { version, entry: { ...entry, body: Buffer.from(new Uint8Array(entry.body).buffer) } }
+}

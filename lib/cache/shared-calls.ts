@@ -1,0 +1,21 @@
+import type { Link } from '../redis/link'
+
+/**
+ * Lets all who want the same call in one turn of the event loop share it. Sharing ends when the call is sent, so each
+ * of them gets a reply from after the moment at which it asked.
+ */
+export class SharedCalls<Reply> {
+  readonly #unsent = new Map<string, Promise<Reply>>()
+
+  constructor(readonly link: Link) {}
+
+  get(name: string): Promise<Reply> | undefined {
+    return this.#unsent.get(name)
+  }
+
+  add(name: string, call: Promise<Reply>): Promise<Reply> {
+    if (this.#unsent.size === 0) this.link.whenSending(() => this.#unsent.clear())
+    this.#unsent.set(name, call)
+    return call
+  }
+}

@@ -1,0 +1,104 @@
+import type { Link } from '../redis/link'
+import { defineScript } from '../redis/script'
+import { KIND, newToken, type Stamp } from './entry'
+import { forgetLocally, type LocalTier } from './local-tier'
+import { SharedCalls } from './shared-calls'
+
+/** How long a token outlasts the last sign of life from a load that needs it. */
+const HOLD = 20_000
+/** On Cluster each tag is a script run of its own, and all that are sent together must meet one deadline. */
+const TAGS_PER_TURN = 500
+
+/** KEYS: a tag. Returns its token. MGET takes a key of another type for a missing one. */
+const read = defineScript<string | null>(`return redis.call('MGET', KEYS[1])[1]`)
+
+/**
+ * KEYS: a tag. ARGV: a token for it, in case it has none. Returns its token.
+ * Deleting first lets the write through when Redis is out of memory, where loads must still be told apart.
+ */
+const hold = defineScript<string>(`
+  local token = redis.call('MGET', KEYS[1])[1]
+  if token and redis.call('PTTL', KEYS[1]) >= ${HOLD / 2} then return token end
+  redis.call('UNLINK', KEYS[1])
+  redis.call('SET', KEYS[1], token or ARGV[1], 'PX', ${HOLD})
+  return token or ARGV[1]`)
+
+/**
+ * KEYS: a tag. ARGV: the milliseconds that it must last, and those that it gets if it would not.
+ * SET, unlike PEXPIRE, is refused when Redis is out of memory, as the entry is.
+ */
+const prolong = defineScript(`
+  local token = redis.call('MGET', KEYS[1])[1]
+  if token and redis.call('PTTL', KEYS[1]) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], token, 'PX', ARGV[2]) end`)
+
+/** KEYS: a tag. */
+const remove = defineScript(`redis.call('UNLINK', KEYS[1])`)
+
+/**
+ * A tag is a key that holds a token. An entry records its tags' tokens and is valid while they are all in place. A token
+ * never returns, so whatever removes one (an invalidation, expiry or eviction) can only cause misses.
+ */
+export class Tags {
+  /** The tag that every entry carries. */
+  readonly all: string
+  /** Stands in for the tags that a load will name when it ends. Every invalidation by tag removes it first. */
+  readonly epoch: string
+  readonly #reads: SharedCalls<string | null>
+  readonly #holds: SharedCalls<string>
+  readonly #prolongings: SharedCalls<unknown>
+
+  constructor(
+    readonly link: Link,
+    readonly local: LocalTier | undefined,
+  ) {
+    this.all = link.key(KIND.tag, 'all', 'entries')
+    this.epoch = link.key(KIND.epoch, 'tags')
+    this.#reads = new SharedCalls(link)
+    this.#holds = new SharedCalls(link)
+    this.#prolongings = new SharedCalls(link)
+  }
+
+  /** The keys of the user's tags. */
+  keys(names: string[]): string[] {
+    return names.map((name) => this.link.key(KIND.tag, name))
+  }
+
+  read(tag: string): Promise<string | null> {
+    let token = this.#reads.get(tag)
+    if (!token) {
+      token = this.#reads.add(tag, this.link.run(read, [tag]))
+      this.local?.fill(tag, token)
+    }
+    return token
+  }
+
+  /** The tags' tokens, made where they are missing, and kept for some seconds at least. */
+  async hold(tags: Iterable<string>): Promise<Stamp> {
+    const pairs = [...tags].map(async (tag) => {
+      const token = this.#holds.get(tag) ?? this.#holds.add(tag, this.link.run(hold, [tag], [newToken()]))
+      return [tag, await token] as const
+    })
+    return new Map(await Promise.all(pairs))
+  }
+
+  /** Makes tokens outlast an entry, with some to spare: each change to one costs every local tier a read. */
+  prolong(tags: Iterable<string>, lifespan: number): Promise<unknown> {
+    const spans = [lifespan + this.link.timeout, Math.ceil(lifespan * 1.25) + HOLD + this.link.timeout]
+    const calls = [...tags].map((tag) => {
+      const name = `${lifespan} ${tag}`
+      return this.#prolongings.get(name) ?? this.#prolongings.add(name, this.link.run(prolong, [tag], spans))
+    })
+    return Promise.all(calls)
+  }
+
+  /** Whether a tag in both stamps has lost its token between them. */
+  differ(earlier: Stamp, later: Stamp): boolean {
+    return [...later].some(([tag, token]) => tag !== this.epoch && (earlier.get(tag) ?? token) !== token)
+  }
+
+  async remove(tags: string[]): Promise<void> {
+    const removeOne = (tag: string) => this.link.run(remove, [tag]).finally(() => forgetLocally(tag))
+    for (let start = 0; start < tags.length; start += TAGS_PER_TURN)
+      await Promise.all(tags.slice(start, start + TAGS_PER_TURN).map(removeOne))
+  }
+}

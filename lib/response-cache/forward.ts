@@ -1,0 +1,202 @@
+import type { IncomingHttpHeaders } from 'node:http'
+import type { Response } from 'express'
+import { type Draft, NO_LIFETIME } from '../cache/entry'
+import { tooLargeError } from '../cache/flight'
+import { HeaderChanges } from './changes'
+import type { Route } from './options'
+import { type Client, endingWith, intercept, later, nowhere, type Outlet, record } from './outlet'
+import {
+  answerNotModified,
+  applyHead,
+  type Head,
+  headerOf,
+  listOf,
+  type Page,
+  type Pass,
+  replay,
+  setCacheStatus,
+} from './page'
+import { termsOf } from './policy'
+import { variantOf } from './request'
+
+/** How long it is remembered that a response could not be stored. */
+const PASS = { ...NO_LIFETIME, fresh: 60_000 }
+
+/** Why and how a request goes on to the handler. */
+export interface Errand {
+  /** The `fwd` of Cache-Status. */
+  reason: string
+  credentials: boolean
+  /** Why the response will not be stored, if that is known already. */
+  obstacle?: string
+  /** Whether to ask for the whole response though the client may have it, for the cache's sake. */
+  unconditional?: boolean
+  /** A stale page for the handler to confirm with a 304. */
+  revalidate?: Page
+  /** Gives a page to send in place of a 5xx. */
+  rescue?: () => Promise<Page | undefined>
+}
+
+/** The response that an outer response cache is recording, so that an inner one can take it over. */
+export const recordings = new WeakMap<Response, Forward>()
+
+/** One request's way through the handler: it judges the response, records it, and sees that the client is answered. */
+export class Forward {
+  /** What to store. Undefined if the response tells nothing, as when it is cut short. Rejects on a 5xx. */
+  readonly draft: Promise<Draft | undefined>
+  readonly #request: IncomingHttpHeaders
+  readonly #changes: HeaderChanges
+  #settle!: (draft: Draft | undefined) => void
+  #fail!: (error: Error) => void
+
+  /** The end of a response that is being stored waits for `stored`, so that the client's next request finds it. */
+  constructor(
+    readonly res: Response,
+    readonly route: Route,
+    readonly errand: Errand,
+    readonly stored: Promise<unknown>,
+  ) {
+    this.draft = new Promise((resolve, reject) => {
+      this.#settle = resolve
+      this.#fail = reject
+    })
+    this.draft.catch(() => {})
+    const { headers } = res.req
+    this.#request = { ...headers }
+    if (errand.unconditional) askFor(headers, errand.revalidate)
+    this.#changes = new HeaderChanges(res)
+    // A handler may cut its answer short when the client leaves, or never end it.
+    res.once('close', () => this.#settle(undefined))
+    intercept(res, (client) => this.#onHead(client))
+    recordings.set(res, this)
+  }
+
+  /** Leaves the response to a response cache further in, which knows its tags and its scope. */
+  yield(): void {
+    this.errand.obstacle = 'nested'
+    this.#settle(undefined)
+  }
+
+  #onHead(client: Client): Outlet {
+    const { res, errand } = this
+    if (res.statusCode >= 500) return this.#onError(client)
+    const page = res.statusCode === 304 ? errand.revalidate : undefined
+    if (page) this.#refresh(page)
+    const verdict = this.#judge(page)
+    const length = Number(res.getHeader('Content-Length'))
+    const obstacle = typeof verdict === 'string' ? verdict : errand.obstacle
+    // A body of unknown length may yet turn out too large.
+    const outcome = obstacle ? `; detail=${obstacle}` : Number.isNaN(length) ? '' : '; stored'
+    const notModified = errand.unconditional && answerNotModified(res, this.#request)
+    this.#sendHead(client, `${page ? '; fwd-status=304' : ''}${outcome}`)
+
+    const outlet = notModified || page ? endingWith(client, notModified ? undefined : page?.body) : client
+    if (typeof verdict === 'string') {
+      this.#settle(this.#pass())
+      if (outlet === client) return client
+      outlet.end()
+      return nowhere
+    }
+    const keep = (body: Buffer) => {
+      if (verdict.head.status !== 204) verdict.head.set.push(['Content-Length', `${body.length}`])
+      // An error handler may end a response that was under way, and sets its status in vain.
+      const whole = (Number.isNaN(length) || length === body.length) && res.statusCode < 500
+      this.#settle(whole ? { ...verdict, body } : undefined)
+    }
+    return record(outlet, this.route.maxSize, {
+      overflow: (size) => {
+        this.#reportSize(size)
+        this.#settle(this.#pass())
+      },
+      end: (body) => {
+        keep(page?.body ?? body)
+        return later(
+          res,
+          this.stored.then(() => outlet),
+        )
+      },
+    })
+  }
+
+  #onError(client: Client): Outlet {
+    const { res, errand } = this
+    const status = res.statusCode
+    this.#fail(new Error(`The handler answered ${status}`))
+    const answer = (page?: Page) => {
+      if (page) this.#changes.undo()
+      const body = page && replay(res, page, this.#request)
+      this.#sendHead(client, `; fwd-status=${status}; detail=${page ? 'stale-if-error' : 'status'}`)
+      if (page) client.end(body)
+      return page ? nowhere : client
+    }
+    if (!errand.rescue) return answer()
+    // To the handler the head has gone out.
+    Object.defineProperty(res, 'headersSent', { value: true, configurable: true })
+    const rescued = errand.rescue().finally(() => Reflect.deleteProperty(res, 'headersSent'))
+    return later(res, rescued.then(answer))
+  }
+
+  #sendHead(client: Client, outcome: string): void {
+    const { res, errand } = this
+    res.removeHeader('Cache-Tag')
+    if (errand.obstacle !== 'nested') setCacheStatus(res, `fwd=${errand.reason}${outcome}`)
+    client.head()
+  }
+
+  /** Turns the handler's 304 into the stored response, with the headers that the 304 brought (RFC 9111, 3.2). */
+  #refresh({ head, body }: Page): void {
+    const { res } = this
+    const update = this.#changes.head
+    const tags = res.getHeader('Cache-Tag')
+    const set = update.set.filter(([name]) => !/^content-(type|encoding)$/i.test(name))
+    const append = update.append.filter(([name]) => name === 'Vary')
+    this.#changes.undo()
+    applyHead(res, { ...head, set: head.set.filter(([name]) => name.toLowerCase() !== 'date') })
+    applyHead(res, { ...head, set, append, remove: [] })
+    if (tags) res.setHeader('Cache-Tag', tags)
+    if (head.status !== 204) res.setHeader('Content-Length', body.length)
+  }
+
+  /** All of the draft but its body, or why there will be none. */
+  #judge(page: Page | undefined): (Omit<Draft, 'body'> & { head: Head }) | string {
+    const { res, route } = this
+    const terms = termsOf(res, route)
+    if (typeof terms === 'string') return terms
+    if (this.#changes.cookie) return 'set-cookie'
+    if (this.errand.credentials && !terms.shared) return 'credentials'
+    const { vary, head } = this.#changes
+    if (vary.includes('*')) return 'vary'
+    const length = Number(res.getHeader('Content-Length'))
+    if (length > route.maxSize) {
+      this.#reportSize(length)
+      return 'too-large'
+    }
+    const age = Number(String(res.getHeader('Age')).match(/^\d{1,10}$/) ?? 0)
+    return {
+      head: { ...head, vary, variant: variantOf(vary, this.#request), shared: terms.shared, age },
+      lifetime: terms.lifetime,
+      tags: [...route.store.tags.keys(listOf(res.getHeader('Cache-Tag'))), ...(page?.stamp.keys() ?? [])],
+    }
+  }
+
+  #reportSize(size: number): void {
+    this.route.store.link.report(tooLargeError(size, this.route.maxSize))
+  }
+
+  #pass(): Draft {
+    const head: Pass = { pass: this.errand.credentials ? 'credentials' : 'all' }
+    return { head, body: Buffer.alloc(0), lifetime: PASS, tags: [] }
+  }
+}
+
+/** Puts the page's validators, or none, in place of the client's. */
+function askFor(headers: IncomingHttpHeaders, page: Page | undefined): void {
+  for (const [condition, validator] of [
+    ['if-none-match', 'etag'],
+    ['if-modified-since', 'last-modified'],
+  ] as const) {
+    const value = page && headerOf(page.head, validator)
+    if (value) headers[condition] = value
+    else delete headers[condition]
+  }
+}

@@ -1,0 +1,101 @@
+import type { Request } from 'express'
+import { type Cache, internals } from '../cache/create-cache'
+import {
+  DEFAULT_LIMITS,
+  type LoadLimits,
+  lifetimeOptions,
+  limitOptions,
+  type Name,
+  readTagsOption,
+} from '../cache/options'
+import { Store } from '../cache/store'
+import { badOption, boolean, callable, type Duration, oneOf, optional, readOptions } from '../options'
+import { type CommonOptions, commonOptions, Link } from '../redis/link'
+
+export interface ResponseCacheOptions extends Partial<CommonOptions>, LoadLimits {
+  /** The cache whose connection, settings and local tier to use. Give this, or `redis`. */
+  cache?: Cache
+  /**
+   * How long a response is fresh, whatever lifetime its headers give. Jitter takes up to a tenth off.
+   * @default the response's `s-maxage`, `max-age` or `Expires`; without any it is not stored
+   */
+  ttl?: Duration
+  /**
+   * How long a 404 or a 410 is fresh. 0 stores neither.
+   * @default the shorter of `ttl` and '30s'; without `ttl`, the response's headers
+   */
+  negativeTtl?: Duration
+  /**
+   * For how long a stale response is sent at once, while the handler runs behind it.
+   * @default the response's `stale-while-revalidate`, else 0
+   */
+  staleWhileRevalidate?: Duration
+  /**
+   * For how long a stale response is sent in place of a 5xx.
+   * @default the response's `stale-if-error`, else 0
+   */
+  staleIfError?: Duration
+  /**
+   * Names by which `invalidateTags` reaches the response. A handler adds more with `res.set('Cache-Tag', 'a, b')`.
+   * @default []
+   */
+  tags?: readonly Name[] | ((req: Request) => readonly Name[])
+  /**
+   * Replaces the path and the query in the key. The scheme, the host and the router's `baseUrl` stay in it.
+   * @default (req) => req.originalUrl
+   */
+  key?: (req: Request) => Name
+  /**
+   * `'public'` says that the route is the same for everyone. A function names the user who gets entries of their own,
+   * and bypasses the cache if it returns nothing.
+   * @default a request with credentials shares only responses marked `public` or `s-maxage`
+   */
+  scope?: 'public' | ((req: Request) => Name | object | false | null | undefined)
+  /**
+   * Whether a client's `no-cache` or `max-age=0` makes the handler run.
+   * @default false
+   */
+  allowReload?: boolean | ((req: Request) => boolean)
+}
+
+const readers = {
+  ...lifetimeOptions,
+  ...limitOptions,
+  cache: optional(readCache),
+  redis: optional(commonOptions.redis),
+  prefix: optional(commonOptions.prefix),
+  timeout: optional(commonOptions.timeout),
+  onError: commonOptions.onError,
+  tags: optional(readTagsOption<Request>, []),
+  key: optional(callable<(req: Request) => unknown>),
+  scope: optional(functionOr(oneOf('public'))),
+  allowReload: optional(functionOr(boolean), false),
+}
+
+export type Route = ReturnType<typeof readRoute>
+
+export function readRoute(options: ResponseCacheOptions) {
+  const { cache, redis, prefix, timeout, onError, ...settings } = readOptions('responseCache()', options, readers)
+  if (!cache && !redis) throw badOption('responseCache() option redis or cache', 'given')
+  const common = cache?.settings ?? readOptions('responseCache()', { redis, prefix }, commonOptions)
+  if ((redis ?? common.redis) !== common.redis || (prefix ?? common.prefix) !== common.prefix)
+    throw badOption('responseCache() options redis and prefix', "left out beside cache, or the same as the cache's")
+  const link = () => new Link({ ...common, timeout: timeout ?? common.timeout, onError: onError ?? common.onError })
+  return {
+    ...settings,
+    store: cache && !timeout && !onError ? cache.store : new Store(link(), cache?.store.local),
+    loadTimeout: settings.loadTimeout ?? cache?.settings.loadTimeout ?? DEFAULT_LIMITS.loadTimeout,
+    maxSize: settings.maxSize ?? cache?.settings.maxSize ?? DEFAULT_LIMITS.maxSize,
+  }
+}
+
+function readCache(value: unknown, name: string) {
+  const cache = internals.get(value as object)
+  if (cache) return cache
+  throw badOption(name, 'what createCache() returns')
+}
+
+function functionOr<Value>(read: (value: unknown, name: string) => Value) {
+  return (value: unknown, name: string) =>
+    typeof value === 'function' ? (value as (req: Request) => unknown) : read(value, name)
+}

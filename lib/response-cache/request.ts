@@ -1,0 +1,84 @@
+import { createHash } from 'node:crypto'
+import type { IncomingHttpHeaders } from 'node:http'
+import { unescape as percentDecode } from 'node:querystring'
+import type { Request } from 'express'
+import { KIND } from '../cache/entry'
+import { readName } from '../cache/options'
+import type { Link } from '../redis/link'
+import type { Route } from './options'
+
+/** What a request asks the cache for. */
+export interface Target {
+  path: string
+  /** The name of its entry. */
+  name: string
+  /** The keys of the tags that the entry must carry. */
+  tags: string[]
+  /** Whether it may share only what is marked for sharing. */
+  credentials: boolean
+}
+
+/** Gives the reason instead, if the cache must keep out of the request. */
+export function targetOf(req: Request, route: Route): Target | string {
+  const { headers } = req
+  if (headers.range) return 'range'
+  if (headers['if-match'] || headers['if-unmodified-since']) return 'precondition'
+  if (headers.accept === 'text/event-stream') return 'stream'
+  const scope = scopeOf(req, route)
+  if (scope === undefined) return 'no-scope'
+
+  const { link, tags } = route.store
+  const url = route.key
+    ? req.baseUrl + readName(route.key(req), 'What responseCache() option key returns')
+    : req.originalUrl
+  const name = `response ${JSON.stringify([req.protocol, headers.host, headers['x-forwarded-host'], scope, url])}`
+  const names = typeof route.tags === 'function' ? route.tags(req) : route.tags
+  const path = pathOf(req.originalUrl)
+  const required = [pathTag(link, route.key ? pathOf(url) : path), ...tags.keys(names)]
+  return { path, name, tags: required, credentials: !route.scope && hasCredentials(req) }
+}
+
+/** The user's name, or else whether the route is declared public. Undefined if a user is needed and there is none. */
+function scopeOf(req: Request, { scope }: Route): string | boolean | undefined {
+  if (typeof scope !== 'function') return scope === 'public'
+  const user = scope(req)
+  if (user == null || user === '' || user === false) return undefined
+  // An ObjectId names itself. Other objects would all have the same name.
+  const named = typeof user === 'object' && !Array.isArray(user) && 'toString' in user ? String(user) : '[object '
+  return readName(named.startsWith('[object ') ? user : named, 'What responseCache() option scope returns')
+}
+
+function hasCredentials(req: Request & { user?: unknown; auth?: unknown }): boolean {
+  const { headers } = req
+  return Boolean(headers.cookie || headers.authorization || headers['x-api-key'] || req.user || req.auth)
+}
+
+export function pathOf(url: string): string {
+  return url.replace(/^https?:\/\/[^/?#]*|[?#].*/gis, '')
+}
+
+/**
+ * The tag by which `purge` reaches a path's responses. Express takes paths for the same whatever their case, escapes or
+ * last slash, so this does too.
+ */
+export function pathTag(link: Link, path: string): string {
+  const plain = (path.includes('%') ? percentDecode(path) : path).toLowerCase()
+  return link.key(KIND.tag, plain.endsWith('/') ? plain.slice(0, -1) : plain, 'path')
+}
+
+/** Names the values that a request has for the headers in a response's `Vary`. */
+export function variantOf(vary: string[], headers: IncomingHttpHeaders): string {
+  if (vary.length === 0) return ''
+  const values = vary.map((name) => [name, Object.hasOwn(headers, name) ? headers[name] : null])
+  return createHash('sha256').update(JSON.stringify(values)).digest('base64url')
+}
+
+export function wantsReload(req: Request, { allowReload }: Route): boolean {
+  if (!allowReload) return false
+  const asks = /\bno-cache\b|\bmax-age=0(?!\d)/i.test(req.headers['cache-control'] ?? req.headers.pragma ?? '')
+  return asks && (allowReload === true || allowReload(req) === true)
+}
+
+export function forbidsStoring(req: Request): boolean {
+  return /\bno-store\b/i.test(req.headers['cache-control'] ?? '')
+}

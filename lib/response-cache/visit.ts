@@ -1,0 +1,201 @@
+import type { NextFunction, Request, Response } from 'express'
+import { ageOf, carries, type Entry, type Found, isFresh, isWithin } from '../cache/entry'
+import type { Job } from '../cache/flight'
+import { type Place, placeOf } from '../cache/leases'
+import { publisher } from '../events'
+import { type Errand, Forward } from './forward'
+import type { Route } from './options'
+import { isPage, type Page, passOf, replay, setCacheStatus } from './page'
+import { forbidsStoring, pathTag, type Target, variantOf, wantsReload } from './request'
+import { rewinder } from './rewind'
+
+/** A route whose `Vary` keeps changing could send a request from variant to variant for ever. */
+const MOST_HOPS = 3
+
+const publishHit = publisher<{ path: string; stale: boolean }>('response-cache:hit')
+const publishMiss = publisher<{ path: string; reason: string }>('response-cache:miss')
+
+/**
+ * One GET or HEAD request's way through the cache. The first response to a URL is stored under the URL's name. If it
+ * varies, it also points requests for other variants to names of their own.
+ */
+export class Visit {
+  #place: Place
+  #hops = 0
+  /** When the request began to wait for a load. */
+  #since: number | undefined
+  #forwarded = false
+
+  constructor(
+    readonly req: Request,
+    readonly res: Response,
+    readonly next: NextFunction,
+    readonly route: Route,
+    readonly target: Target,
+  ) {
+    this.#place = placeOf(route.store.link, target.name)
+  }
+
+  async serve(): Promise<void> {
+    const { req, res, route } = this
+    const reload = wantsReload(req, route)
+    /** The result of a load that this request waited for. It need not have reached Redis. */
+    let awaited: Entry | undefined
+    for (;;) {
+      const found = awaited ? undefined : await this.#find()
+      // Other middleware, such as a timeout, may have answered meanwhile.
+      if (res.headersSent || res.destroyed) return
+      const entry = awaited ?? found?.entry
+      const waited = awaited !== undefined
+      awaited = undefined
+      if (isPage(entry) && !this.#fits(entry)) {
+        if (++this.#hops > MOST_HOPS) return this.#pass('vary')
+        this.#hop(entry)
+        continue
+      }
+
+      const page = isPage(entry) && (waited || carries(entry, this.target.tags)) ? entry : undefined
+      if (page && this.target.credentials && !page.head.shared) return this.#pass('credentials')
+      if (page && !reload && isWithin(page, 'whileRevalidate'))
+        return found && !isFresh(page) ? this.#sendStale(page, found) : this.#send(page)
+      if (req.method === 'HEAD') return this.#pass('head', page)
+      if (forbidsStoring(req)) return this.#pass('no-store', page)
+
+      const pass = passOf(entry)
+      if (pass === 'credentials' && this.target.credentials) return this.#passWithCredentials()
+      const reason = this.#reason(page, reload)
+      // Nobody could use this request's response in place of their own, so there is no point in a queue.
+      if (pass === 'all' || reload || page?.lifetime.fresh === 0) {
+        if (found) await this.#leadIfFree({ reason, page, unconditional: !pass }, found)
+        return this.#pass('concurrent', page, reason)
+      }
+      if (waited) continue
+
+      this.#since ??= performance.now()
+      const since = this.#since
+      try {
+        awaited = await this.#lead({ reason, page, unconditional: true }, (job) =>
+          route.store.loads.share(job, found, since),
+        )
+      } catch {
+        // Another request's error page is not this one's to see.
+        const stale = this.#forwarded ? undefined : page && (await this.#rescue())
+        return stale ? this.#send(stale, 'fwd=stale; collapsed; detail=stale-if-error') : this.#pass('concurrent')
+      }
+      if (this.#forwarded) return
+    }
+  }
+
+  #find() {
+    return this.route.store.entries.find(this.#place.key, this.target.tags)
+  }
+
+  #fits({ head }: Page): boolean {
+    return head.variant === variantOf(head.vary, this.req.headers)
+  }
+
+  /** Moves on to the name of this request's variant, which is likely to have the same tags. */
+  #hop({ head, stamp }: Page): void {
+    const { link, entries } = this.route.store
+    this.#place = placeOf(link, `${this.target.name} ${variantOf(head.vary, this.req.headers)}`)
+    if (entries.hintsFor(this.#place.key).length === 0) entries.hint(this.#place.key, [...stamp.keys()])
+  }
+
+  #reason(page: Page | undefined, reload = false): string {
+    if (page) return reload ? 'request' : 'stale'
+    return this.#hops ? 'vary-miss' : 'uri-miss'
+  }
+
+  #send(page: Page, status?: string): void {
+    const { req, res } = this
+    if (res.headersSent) return
+    const left = page.lifetime.fresh - ageOf(page)
+    const body = replay(res, page, req.headers)
+    setCacheStatus(res, status ?? (this.#since ? 'fwd=uri-miss; collapsed' : `hit; ttl=${Math.floor(left / 1000)}`))
+    publishHit({ path: this.target.path, stale: left <= 0 })
+    res.end(body)
+  }
+
+  #sendStale(page: Page, found: Found): void {
+    const { req, res } = this
+    const rewind = rewinder(res)
+    if (req.method === 'GET' && !forbidsStoring(req))
+      res.once('finish', () => this.#leadIfFree({ reason: 'stale', page, unconditional: true, rewind }, found))
+    this.#send(page)
+  }
+
+  /** Offers this request as the load of its entry, to `run`, which calls for it if nobody else is loading. */
+  async #lead<Result>(plan: Plan, run: (job: Job) => Promise<Result>): Promise<Result> {
+    const { res, route, target } = this
+    const { page, reason, unconditional, rewind } = plan
+    const load: Job['load'] = async (stamp) => {
+      rewind?.()
+      if (res.headersSent || res.destroyed) return undefined
+      // A page that was invalidated since it was found must not come back by a 304.
+      const intact = page && stamp && [...page.stamp].every(([tag, token]) => stamp.get(tag) === token)
+      const errand = { reason, unconditional, revalidate: intact ? page : undefined }
+      const obstacle = stamp ? undefined : 'redis-unavailable'
+      return this.#forward(
+        { ...errand, obstacle },
+        rewind ? undefined : page,
+        running.catch(() => {}),
+      ).draft
+    }
+    const tags = route.key ? [...target.tags, pathTag(route.store.link, target.path)] : target.tags
+    const { loadTimeout, maxSize } = route
+    // Deferred, since a load without Redis starts at once, and needs to know of `running`.
+    const running: Promise<Result> = Promise.resolve({
+      place: this.#place,
+      tags,
+      lateTags: true,
+      loadTimeout,
+      maxSize,
+      load,
+    }).then(run)
+    return running
+  }
+
+  /** It can fail only by a 5xx, which has been dealt with. */
+  async #leadIfFree(plan: Plan, found: Found): Promise<void> {
+    await this.#lead(plan, (job) => this.route.store.loads.attempt(job, found)).catch(() => {})
+  }
+
+  #pass(obstacle: string, page?: Page, reason = this.#reason(page)): void {
+    if (!this.#forwarded && !this.res.headersSent) this.#forward({ reason, obstacle }, page)
+  }
+
+  /** Such requests take no lease, or those without credentials would wait for them in vain. */
+  async #passWithCredentials(): Promise<void> {
+    const { store } = this.route
+    const { draft } = this.#forward({ reason: this.#reason(undefined), obstacle: 'credentials' })
+    const storable = isPage((await draft.catch(() => {})) as Entry | undefined)
+    if (storable) await store.invalidate(this.#place).catch(store.link.report)
+  }
+
+  #forward(errand: Omit<Errand, 'credentials'>, page?: Page, stored: Promise<unknown> = Promise.resolve()): Forward {
+    const { req, res, route, target } = this
+    this.#forwarded = true
+    const headers = { ...req.headers }
+    const rescue = page && isWithin(page, 'ifError') ? () => this.#rescue(headers) : undefined
+    const forward = new Forward(res, route, { ...errand, credentials: target.credentials, rescue }, stored)
+    publishMiss({ path: target.path, reason: errand.reason })
+    this.next()
+    return forward
+  }
+
+  /** Looks again, since the page may have been invalidated while the handler ran. */
+  async #rescue(headers = this.req.headers): Promise<Page | undefined> {
+    const page = (await this.#find())?.entry
+    if (!isPage(page) || !isWithin(page, 'ifError') || !carries(page, this.target.tags)) return undefined
+    const allowed = page.head.shared || !this.target.credentials
+    return allowed && page.head.variant === variantOf(page.head.vary, headers) ? page : undefined
+  }
+}
+
+interface Plan {
+  reason: string
+  page: Page | undefined
+  unconditional: boolean
+  /** For a load that runs after the client has its answer. */
+  rewind?: () => void
+}

@@ -1,0 +1,120 @@
+const { setTimeout: sleep } = require('node:timers/promises')
+const { countCommands, startInstance, until } = require('../support')
+const { slowLoader, times, useCaches, waiting } = require('./support')
+
+const world = useCaches()
+
+/** Counts arrivals and loads in Redis, and holds each load until the key `go` exists. */
+function createApp({ url, prefix }) {
+  const { createCache, createRedis, responseCache } = require('express-redis-kit')
+  const redis = createRedis(url)
+  const cache = createCache({ redis, prefix, timeout: '10s' })
+  const load = async () => {
+    const loads = await redis.incr(`${prefix}loads`)
+    while (!(await redis.exists(`${prefix}go`))) await new Promise((resolve) => setTimeout(resolve, 10))
+    return { loads }
+  }
+  return require('express')()
+    .use((_req, _res, next) => redis.incr(`${prefix}arrived`, () => next()))
+    .get('/data', async (_req, res) => res.json(await cache.getOrLoad('k', load)))
+    .get('/page', responseCache({ cache, ttl: '1m' }), async (_req, res) => res.json(await load()))
+}
+
+const start = () => startInstance(createApp, { url: world.server.url, prefix: world.prefix })
+const count = async (name) => Number(await world.redis.get(world.prefix + name))
+
+test('200 requests on 4 processes make one load, in the data cache and in the response cache', async () => {
+  const instances = await times(4, start)
+  for (const path of ['/data', '/page']) {
+    await world.redis.del(['loads', 'go', 'arrived'].map((name) => world.prefix + name))
+    const answers = times(200, (n) =>
+      require('supertest')(instances[n % 4].url)
+        .get(path)
+        .set('Host', 'shop.test'),
+    )
+    await until(async () => (await count('arrived')) === 200)
+    await world.redis.set(`${world.prefix}go`, 1)
+    expect((await answers).map(({ body }) => body)).toEqual(Array(200).fill({ loads: 1 }))
+    expect(await count('loads')).toBe(1)
+  }
+})
+
+test('the lease of a killed process runs out within 5 s, and a waiter takes over', async () => {
+  const [instance, cache] = await Promise.all([start(), world.open()])
+  fetch(`${instance.url}/data`).catch(() => {})
+  await until(() => count('loads'))
+  const waiter = await waiting(world, () => cache.getOrLoad('k', () => 'taken over'))
+  await instance.kill()
+  expect(await world.redis.pttl((await world.keys('cl1'))[0])).toBeLessThanOrEqual(4000)
+  expect(await waiter.result).toBe('taken over')
+})
+
+test('a load keeps its lease beyond the term, and its waiters cost Redis little', async () => {
+  const [one, two] = await times(2, () => world.open())
+  const loader = slowLoader('value')
+  const first = one.getOrLoad('k', loader)
+  await loader.reached
+  let waiters
+  const { evalsha } = await countCommands(world.redis, async () => {
+    waiters = times(500, () => two.getOrLoad('k', loader))
+    await sleep(5000)
+  })
+  loader.open()
+  expect(new Set([await first, ...(await waiters)])).toEqual(new Set(['value']))
+  expect(loader).toHaveBeenCalledTimes(1)
+  expect(evalsha).toBeLessThan(200)
+})
+
+test('a failure reaches all who waited, here and elsewhere, and is not stored', async () => {
+  const [one, two] = await times(2, () => world.open())
+  const error = new Error('down')
+  const loader = slowLoader(error)
+  const first = one.getOrLoad('k', loader)
+  await loader.reached
+  const near = await waiting(world, () => one.getOrLoad('k', loader))
+  const far = await waiting(world, () => two.getOrLoad('k', loader))
+  loader.open()
+  await expect(first).rejects.toBe(error)
+  await expect(near.result).rejects.toBe(error)
+  await expect(far.result).rejects.toMatchObject({ code: 'ERK_LOAD_FAILED' })
+  expect(loader).toHaveBeenCalledTimes(1)
+  expect(await two.getOrLoad('k', () => 'again')).toBe('again')
+})
+
+test.each(['this', 'another'])('after loadTimeout a waiter in %s process takes over', async (where) => {
+  const one = await world.open()
+  const two = where === 'this' ? one : await world.open()
+  const hanging = slowLoader('late')
+  const first = one.getOrLoad('k', hanging, { loadTimeout: 300 })
+  await hanging.reached
+  const loader = jest.fn(() => 'second')
+  expect(await times(5, () => two.getOrLoad('k', loader))).toEqual(Array(5).fill('second'))
+  expect(loader).toHaveBeenCalledTimes(1)
+  expect(world.codes()).toEqual(['ERK_LOAD_TOO_SLOW'])
+  hanging.open()
+  expect(await first).toBe('late')
+  expect(await one.getOrLoad('k', loader)).toBe('second')
+})
+
+test('when no load ever settles, the waiters give up', async () => {
+  const cache = await world.open({ loadTimeout: 200 })
+  const never = jest.fn(() => new Promise(() => {}))
+  const errors = []
+  for (let n = 0; n < 20; n++) cache.getOrLoad('k', never).catch(({ code }) => errors.push(code))
+  await until(() => errors.length + never.mock.calls.length === 20)
+  expect(never.mock.calls.length).toBeLessThanOrEqual(3)
+  expect(new Set(errors)).toEqual(new Set(['ERK_LOAD_TIMEOUT']))
+})
+
+test('an unrelated invalidation does not start a second load beside one with late tags', async () => {
+  const cache = await world.open()
+  const options = { tags: () => [] }
+  const loader = slowLoader('value')
+  const first = cache.getOrLoad('k', loader, options)
+  await loader.reached
+  await cache.invalidateTags(['unrelated'])
+  const second = await waiting(world, () => cache.getOrLoad('k', loader, options))
+  loader.open()
+  expect([await first, await second.result]).toEqual(['value', 'value'])
+  expect(loader).toHaveBeenCalledTimes(1)
+})
