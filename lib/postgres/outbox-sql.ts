@@ -1,0 +1,147 @@
+import { badOption, listOf, record, text } from '../options'
+
+/** For each table, the templates of the tags that a change to a row invalidates: `{ products: ['product:{id}'] }`. */
+export type OutboxTables = Record<string, readonly string[]>
+
+/** The name of the table, of its NOTIFY channel, and the start of the names of its triggers and their functions. */
+export const OUTBOX = 'erk_outbox'
+
+/** `{column}`, or `{"column"}` quoted as in SQL. */
+const PLACEHOLDER = /\{("(?:[^"]|"")+"|[^{}]+)\}/
+
+/** Instances that start together take turns. */
+const LOCK = `PERFORM pg_advisory_xact_lock(hashtext('${OUTBOX}'));`
+
+/**
+ * One table's trigger function, as a pattern for format(): 1 is the outbox, 2 the tags of OLD and NEW, and 3 the query
+ * for the tags of every row. TRUNCATE also removes rows that a query cannot see, so there it may have to say "all".
+ */
+const RECORDER = `
+      BEGIN
+        IF TG_OP <> 'TRUNCATE' THEN
+          INSERT INTO %1$s (tags) VALUES (array_remove(ARRAY[%2$s], NULL));
+        ELSIF current_setting('transaction_isolation') = 'read committed' AND NOT row_security_active(TG_RELID) THEN
+          EXECUTE %3$L || TG_RELID::regclass || ' AS old';
+        ELSE
+          INSERT INTO %1$s (tags) VALUES (NULL);
+        END IF;
+        NOTIFY ${OUTBOX};
+        RETURN NULL;
+      END`
+
+/** Row triggers, because statement triggers miss writes made straight to a partition, and logical replication. */
+const install = (tables: string) => `DO $install$
+DECLARE
+  tables jsonb := $tables$${tables}$tables$;
+  outbox text; home text; table_name text; templates jsonb; target regclass; unknown_column text;
+  recorder text; old_tags text; new_tags text; wanted record;
+BEGIN
+  ${LOCK}
+  IF to_regclass('${OUTBOX}') IS NULL THEN
+    CREATE TABLE ${OUTBOX} (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, tags text[]);
+  END IF;
+  SELECT relnamespace::regnamespace INTO home FROM pg_class WHERE oid = to_regclass('${OUTBOX}');
+  outbox := home || '.${OUTBOX}';
+
+  FOR table_name, templates IN SELECT * FROM jsonb_each(tables) LOOP
+    -- The name as it is, or else as schema.table.
+    SELECT oid INTO target FROM pg_class WHERE relkind IN ('r', 'p') AND oid = coalesce(
+      to_regclass(quote_ident(table_name)),
+      to_regclass(regexp_replace(quote_ident(table_name), '[.]', '"."')));
+    IF target IS NULL THEN
+      RAISE undefined_table USING MESSAGE = format('there is no table %I', table_name);
+    END IF;
+
+    -- A template is a list of text, column, text, and so on.
+    SELECT part INTO unknown_column
+    FROM jsonb_array_elements(templates) AS template,
+      jsonb_array_elements_text(template) WITH ORDINALITY AS parts (part, n)
+    WHERE n % 2 = 0 AND part::name NOT IN (SELECT attname FROM pg_attribute WHERE attrelid = target AND attnum > 0);
+    IF FOUND THEN
+      RAISE undefined_column USING MESSAGE = format('table %s has no column %I', target, unknown_column);
+    END IF;
+
+    SELECT string_agg(tag, ', ') FILTER (WHERE side = 'OLD'), string_agg(tag, ', ') FILTER (WHERE side = 'NEW')
+    INTO old_tags, new_tags
+    FROM unnest(ARRAY['OLD', 'NEW']) AS side, jsonb_array_elements(templates) AS template, LATERAL (
+      SELECT string_agg(
+        CASE n % 2 WHEN 1 THEN quote_literal(part) ELSE format('%s.%I::text COLLATE "C"', side, part) END,
+        ' || ' ORDER BY n)
+      FROM jsonb_array_elements_text(template) WITH ORDINALITY AS parts (part, n)
+    ) AS tags (tag);
+
+    recorder := format('%s.${OUTBOX}_%s()', home, md5((pg_identify_object('pg_class'::regclass, target, 0)).identity));
+    IF old_tags IS NULL THEN
+      EXECUTE format('DROP FUNCTION IF EXISTS %s CASCADE', recorder);
+      CONTINUE;
+    END IF;
+    -- It runs with the installer's rights, so that writers need none on the outbox.
+    EXECUTE format(
+      'CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql '
+      'SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS %L',
+      recorder,
+      format($recorder$${RECORDER}$recorder$, outbox, old_tags || ', ' || new_tags,
+        format('INSERT INTO %s (tags) SELECT DISTINCT array_remove(ARRAY[%s], NULL) FROM ', outbox, old_tags)));
+    EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', recorder);
+
+    -- Only missing triggers are made, since that locks the table. Partitions inherit no TRUNCATE trigger.
+    FOR wanted IN
+      SELECT * FROM (
+        SELECT target, '${OUTBOX}', 'AFTER INSERT OR UPDATE OR DELETE', 'ROW'
+        UNION SELECT oid::regclass, '${OUTBOX}_truncate', 'BEFORE TRUNCATE', 'STATEMENT' FROM pg_class
+        WHERE relkind IN ('r', 'p') AND (oid = target OR oid IN (SELECT relid FROM pg_partition_tree(target)))
+      ) AS triggers (relation, name, events, level)
+      WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE (tgrelid, tgname, tgfoid) = (relation, name, recorder::regprocedure))
+    LOOP
+      EXECUTE format(
+        'DROP TRIGGER IF EXISTS %2$s ON %1$s; CREATE TRIGGER %2$s %3$s ON %1$s FOR EACH %4$s EXECUTE FUNCTION %5$s; '
+        'ALTER TABLE %1$s ENABLE ALWAYS TRIGGER %2$s',
+        wanted.relation, wanted.name, wanted.events, wanted.level, recorder);
+    END LOOP;
+  END LOOP;
+END
+$install$;
+`
+
+export const REMOVE = `DO $remove$
+DECLARE
+  recorder regprocedure;
+BEGIN
+  ${LOCK}
+  FOR recorder IN
+    SELECT oid FROM pg_proc WHERE proname ~ '^${OUTBOX}_[0-9a-f]{32}$'
+    AND pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = to_regclass('${OUTBOX}'))
+  LOOP
+    EXECUTE format('DROP FUNCTION %s CASCADE', recorder);
+  END LOOP;
+  DROP TABLE IF EXISTS ${OUTBOX};
+END
+$remove$;
+`
+
+/**
+ * What `installOutbox` and `removeOutbox` run, each as one SQL statement, for a migration tool.
+ *
+ * @example
+ * const { up, down } = outboxSql({ products: ['product:{id}', 'products'] })
+ */
+export function outboxSql(tables: OutboxTables): { up: string; down: string } {
+  const parsed = Object.entries(record(tables, "The outbox's tables")).map(([table, templates]) => [
+    table,
+    listOf(readTemplate)(templates, `The outbox's tags for ${table}`),
+  ])
+  // The user's text enters the SQL only here. With no dollar sign in it, it cannot end its quotes.
+  return { up: install(JSON.stringify(Object.fromEntries(parsed)).replaceAll('$', '\\u0024')), down: REMOVE }
+}
+
+/** Splits `'product:{id}'` into `['product:', 'id', '']`. */
+function readTemplate(value: unknown, name: string): string[] {
+  return text(value, name)
+    .split(PLACEHOLDER)
+    .map((part, index) => {
+      if (index % 2) return /^".+"$/s.test(part) ? part.slice(1, -1).replaceAll('""', '"') : part
+      if (/[{}]/.test(part))
+        throw badOption(name, "a template with braces only around columns, as in 'product:{id}'", value)
+      return part
+    })
+}

@@ -1,0 +1,34 @@
+import type { Pool } from 'pg'
+import { KitError } from '../errors'
+import { type OutboxTables, outboxSql, REMOVE } from './outbox-sql'
+import { readPool } from './pool'
+
+/**
+ * Adds triggers that record the tags of each changed row in the writer's own transaction. Run again, it replaces the
+ * tags of the tables that it is given and leaves the others. An empty list takes a table's triggers off.
+ *
+ * @example
+ * await installOutbox(pool, { products: ['product:{id}', 'products'] })
+ */
+export async function installOutbox(pool: Pool, tables: OutboxTables): Promise<void> {
+  await change('installOutbox()', pool, outboxSql(tables).up)
+}
+
+/**
+ * Drops every trigger of the outbox, and the outbox with what it still holds.
+ *
+ * @example
+ * await relay.stop()
+ * await removeOutbox(pool)
+ */
+export async function removeOutbox(pool: Pool): Promise<void> {
+  await change('removeOutbox()', pool, REMOVE)
+}
+
+async function change(owner: string, pool: Pool, sql: string): Promise<void> {
+  await readPool(pool, `${owner} pool`)
+    .query(sql)
+    .catch((cause: NodeJS.ErrnoException) => {
+      throw new KitError('ERK_OUTBOX_SETUP', `${owner} failed: ${cause.message || cause.code}`, { cause })
+    })
+}
