@@ -1,0 +1,52 @@
+const { RedisStore } = require('connect-redis')
+const { createClient } = require('redis')
+const { atEnd, connect, countCommands, startProxy, startRedis } = require('../support')
+const { Browser, signIn, startApp, startOldApp, startStoreApp } = require('./support')
+
+let server
+let redis
+beforeAll(async () => {
+  server = await startRedis()
+  redis = await connect(server.url)
+})
+
+describe.each([
+  ['session()', startApp],
+  ['RedisStore', startStoreApp],
+])('%s', (_name, start) => {
+  test('a read is one round trip once the instance has seen the session, a write one more', async () => {
+    const proxy = await startProxy(server)
+    const options = { cookie: { maxAge: 3_600_000 } }
+    const elsewhere = await start(redis, options)
+    const app = await start(await connect(proxy.url), { ...options, prefix: elsewhere.prefix })
+    const browser = (await signIn(elsewhere, 1)).copy(app)
+    await browser.write({ n: 1 })
+
+    proxy.sent.length = 0
+    expect(await browser.visit()).toMatchObject({ body: { userId: 1 }, setCookie: undefined })
+    expect(proxy.sent).toHaveLength(1)
+    await browser.write({ n: 2 })
+    expect(proxy.sent).toHaveLength(3)
+    const counts = await countCommands(redis, () => browser.read())
+    expect(counts).toMatchObject({ evalsha: 2, getex: 1, hget: 1 })
+    expect(counts.set).toBeUndefined()
+  })
+
+  test('a request without a valid cookie costs Redis nothing', async () => {
+    const app = await start(redis)
+    const visits = () => Promise.all([new Browser(app).read(), new Browser(app, 'connect.sid=s:a.b').read()])
+    expect(await countCommands(redis, visits)).toEqual({})
+  })
+})
+
+test.each([[{}], [{ maxAge: 86_400_000 }]])('with the cookie %j a session is no larger than under connect-redis', async (cookie) => {
+  const client = await createClient({ url: server.url }).connect()
+  atEnd(() => client.destroy())
+  const data = { userId: '0b9e3c1a-6f0e-4d55-9a53-1f6c8e2d7b44', csrf: 'c'.repeat(32), cart: [{ id: 7, count: 2 }] }
+  const theirs = await new Browser(await startOldApp(new RedisStore({ client }), { cookie })).write(data)
+  const ours = await new Browser(await startApp(redis, { cookie, prefix: 'erk:' })).write(data)
+  const [ourKey, theirKey] = [`erk:s1:{${ours.id}}`, `sess:${theirs.id}`]
+
+  expect(await redis.strlen(ourKey)).toBeLessThan(await redis.strlen(theirKey))
+  expect(await redis.memory('USAGE', ourKey)).toBeLessThanOrEqual(await redis.memory('USAGE', theirKey))
+})

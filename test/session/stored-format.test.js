@@ -1,0 +1,46 @@
+const { connectRedisSessions } = require('express-redis-kit')
+const { connect, startRedis } = require('../support')
+const { Browser, startApp, startStoreApp } = require('./support')
+
+const ID = 'tGd0vVh3Xq1mJ8nYw5sKpB2cLr7eUa9z'
+const COOKIE = 'connect.sid=s%3AtGd0vVh3Xq1mJ8nYw5sKpB2cLr7eUa9z.%2B9BjccCfzW27iqXaanvnZCus6ltJ%2BJo25mF%2B0S3LyB0'
+const KEY = `erk:s1:{${ID}}`
+const DEVICE = '1700000000000,1700000060000,9000000000000,203.0.113.7\nFirefox'
+
+let redis
+beforeAll(async () => {
+  redis = await connect((await startRedis()).url)
+})
+beforeEach(() => redis.flushall())
+
+const options = { prefix: 'erk:', absoluteTimeout: '100y' }
+
+describe.each([
+  ['session()', startApp],
+  ['RedisStore', startStoreApp],
+])('%s opens', (_name, start) => {
+  test('an anonymous session', async () => {
+    await redis.set(KEY, '1700000000000,,,\n{"cart":[1]}')
+    expect(await new Browser(await start(redis, options), COOKIE).read()).toEqual({ cart: [1] })
+  })
+
+  test('a signed-in session with timeouts and a cookie of its own, and its device', async () => {
+    const head = '1700000000000,604800000,0,b["Zk3vQ8xW1mPa","42"]'
+    await redis.set(KEY, `${head}\n{"userId":42,"cookie":{"originalMaxAge":604800000}}`)
+    await redis.hset('erk:u1:{42}', 'Zk3vQ8xW1mPa', DEVICE)
+    const app = await start(redis, options)
+
+    const times = { createdAt: new Date(1700000000000), lastSeenAt: new Date(1700000060000) }
+    const device = { handle: 'Zk3vQ8xW1mPa', ...times, ip: '203.0.113.7', userAgent: 'Firefox' }
+    expect(await app.sessions.list(42)).toEqual([device])
+    const { body } = await new Browser(app, COOKIE).visit((req, res) => res.json(req.session))
+    expect(body).toMatchObject({ userId: 42, cookie: { originalMaxAge: 604800000 } })
+    expect(await redis.pttl(KEY)).toBeGreaterThan(604_000_000)
+  })
+
+  test('a session of connect-redis that a move locked and left', async () => {
+    await redis.set(`sess:${ID}`, '!1700000000000!{"cookie":{"originalMaxAge":null},"cart":[1]}')
+    const migrateFrom = connectRedisSessions({ redis, phase: 'move', timeout: '10s' })
+    expect(await new Browser(await start(redis, { migrateFrom }), COOKIE).read()).toEqual({ cart: [1] })
+  })
+})

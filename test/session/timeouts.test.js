@@ -1,0 +1,118 @@
+const { connect, startRedis, until } = require('../support')
+const { Browser, sessionKey, signIn, startApp, startStoreApp, userKey } = require('./support')
+
+const MINUTE = 60_000
+const DAY = 24 * 60
+
+let redis
+beforeAll(async () => {
+  redis = await connect((await startRedis()).url)
+})
+
+const minutesLeft = async (browser) => Math.round((await redis.pttl(sessionKey(browser.app, browser))) / MINUTE)
+
+/** Makes a session look as if it began `minutes` ago. */
+async function age(browser, minutes) {
+  const key = sessionKey(browser.app, browser)
+  const record = (await redis.get(key)).replace(/^\d+/, (created) => created - minutes * MINUTE)
+  await redis.set(key, record, 'KEEPTTL')
+}
+
+describe.each([
+  ['session()', startApp],
+  ['RedisStore', startStoreApp],
+])('%s', (_name, start) => {
+  test.each([
+    [{}, DAY],
+    [{ cookie: { maxAge: 10 * MINUTE } }, 10],
+    [{ cookie: { maxAge: 10 * MINUTE }, idleTimeout: '5m' }, 5],
+    [{ idleTimeout: '1h', absoluteTimeout: '20m' }, 20],
+  ])('with %j a session has %i minutes, and a read gives them back', async (options, minutes) => {
+    const browser = await signIn(await start(redis, options), 1)
+    expect(await minutesLeft(browser)).toBe(minutes)
+    await redis.pexpire(sessionKey(browser.app, browser), MINUTE)
+    await redis.pexpire(userKey(browser.app, 1), MINUTE)
+    await browser.read()
+    expect(await minutesLeft(browser)).toBe(minutes)
+  })
+
+  test.each([
+    [{ absoluteTimeout: '1h' }, 60],
+    [{}, 30 * DAY],
+  ])('with %j use does not keep a session beyond %i minutes', async (options, minutes) => {
+    const browser = await signIn(await start(redis, options), 1)
+    await age(browser, minutes - 2)
+    await browser.write({ busy: true })
+    expect(await minutesLeft(browser)).toBe(2)
+    await age(browser, 2)
+    expect(await browser.read()).toEqual({})
+  })
+
+  test('with cookie.maxAge there is no absolute timeout', async () => {
+    const browser = await signIn(await start(redis, { cookie: { maxAge: 10 * MINUTE } }), 1)
+    await age(browser, 400 * DAY)
+    expect(await browser.read()).toEqual({ userId: 1 })
+  })
+
+  test('"remember me" replaces both timeouts for one session', async () => {
+    const app = await start(redis, { idleTimeout: '5m', absoluteTimeout: '1h' })
+    const remembered = await signIn(app, 1)
+    await remembered.visit((req) => Object.assign(req.session.cookie, { maxAge: 7 * DAY * MINUTE }))
+    await age(remembered, DAY)
+    const usual = await signIn(app, 1)
+    await Promise.all([remembered.read(), usual.read()])
+
+    expect([await minutesLeft(remembered), await minutesLeft(usual)]).toEqual([6 * DAY, 5])
+    expect(await redis.pttl(userKey(app, 1))).toBeGreaterThan(6 * DAY * MINUTE)
+    const { body } = await remembered.visit((req, res) => res.json(req.session.cookie.originalMaxAge))
+    expect(Math.round(body / MINUTE)).toBe(7 * DAY)
+  })
+
+  test('an idle session ends, whatever its cookie says, and leaves the list', async () => {
+    const app = await start(redis, { idleTimeout: 200, cookie: { maxAge: 10 * MINUTE } })
+    const browser = await signIn(app, 1)
+    await until(async () => !(await redis.exists(sessionKey(app, browser))))
+    await until(async () => (await app.sessions.list(1)).length === 0)
+
+    expect(await browser.read()).toEqual({})
+  })
+})
+
+test('a sign-in starts the absolute timeout anew', async () => {
+  const browser = await new Browser(await startApp(redis, { absoluteTimeout: '1h' })).write({ cart: [1] })
+  await age(browser, 50)
+  expect(await minutesLeft(await browser.write({ userId: 1 }))).toBe(60)
+})
+
+test('a passive request slides nothing, even when it writes', async () => {
+  const app = await startApp(redis, { passive: (req) => req.path === '/poll' })
+  const browser = await signIn(app, 1)
+  await redis.pexpire(sessionKey(app, browser), 3 * MINUTE)
+  await browser.write({ polled: true }, { path: '/poll' })
+
+  expect(await browser.read({ path: '/poll' })).toEqual({ userId: 1, polled: true })
+  expect(await minutesLeft(browser)).toBe(3)
+})
+
+test("use keeps the user's key alive as long as the session", async () => {
+  const app = await startApp(redis, { idleTimeout: '10m' })
+  const browser = await signIn(app, 1)
+  const first = await redis.pttl(userKey(app, 1))
+  await redis.pexpire(userKey(app, 1), MINUTE)
+  await until(async () => (await browser.read()).userId && (await redis.pttl(userKey(app, 1))) > 10 * MINUTE)
+  expect(first).toBeGreaterThan(9 * MINUTE)
+})
+
+test('shorter timeouts apply to the sessions that exist', async () => {
+  const browser = await signIn(await startApp(redis), 1)
+  await browser.read({ app: await startApp(redis, { prefix: browser.app.prefix, idleTimeout: '5m' }) })
+  expect(await minutesLeft(browser)).toBe(5)
+})
+
+test('a maxAge of 0 ends the session, and one that is no number is refused', async () => {
+  const browser = await signIn(await startApp(redis), 1)
+  const setMaxAge = (maxAge) => browser.visit((req) => Object.assign(req.session.cookie, { maxAge }))
+  for (const bad of ['1h', Number.NaN, Infinity]) expect((await setMaxAge(bad)).body).toEqual({ code: 'ERK_BAD_OPTION' })
+  await setMaxAge(0)
+  expect(await browser.read()).toEqual({})
+})

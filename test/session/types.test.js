@@ -1,0 +1,71 @@
+const { spawnSync } = require('node:child_process')
+const fs = require('node:fs')
+const path = require('node:path')
+
+const checkout = path.join(__dirname, '..', '..')
+
+/** Type-checks `source` and every declaration file that it reaches. Returns the errors and those files. */
+function compile(name, source) {
+  const folder = path.join(checkout, 'build', 'session-types')
+  fs.mkdirSync(folder, { recursive: true })
+  fs.writeFileSync(path.join(folder, name), source)
+  const flags = '--ignoreConfig --noEmit --strict --module node20 --types node --listFiles'.split(' ')
+  const tsc = path.join(checkout, 'node_modules/.bin/tsc')
+  const { stdout } = spawnSync(tsc, [...flags, name], { cwd: folder, encoding: 'utf8' })
+  return { errors: stdout.split('\n').filter((line) => line.includes('error TS')), files: stdout }
+}
+
+const app = (entry) => `
+  import express from 'express'
+  import { Redis } from 'ioredis'
+  import { session } from '${entry}'
+  declare module '${entry}' {
+    interface SessionData { views: number }
+  }
+  const sessions = session({ redis: new Redis(), secret: ['a'], userId: (data) => data.views })
+  express().use(sessions).get('/', async (req, res, next) => {
+    req.session.views = (req.session.views ?? 0) + 1
+    // @ts-expect-error
+    req.session.views = 'many'
+    // @ts-expect-error
+    req.session.unknown = 1
+    req.session.cookie.maxAge = 1000
+    req.session.save(next).touch()
+    req.session.regenerate((error) => next(error))
+    req.sessionStore.destroy(req.sessionID, next)
+    await req.session.destroy().then(() => sessions.logoutAll(1, { except: req }))
+    res.end()
+  })`
+
+test.each([
+  ['root.mts', 'express-redis-kit'],
+  ['entry.cts', 'express-redis-kit/session'],
+])('%s augments SessionData, and needs the types of neither express-session nor pg', (name, entry) => {
+  const { errors, files } = compile(name, app(entry))
+  expect(errors).toEqual([])
+  expect(files).toContain('dist/session/types.d.ts')
+  expect(files).not.toMatch(/@types\/(express-session|pg)\//)
+})
+
+test('the types compile beside those of express-session and passport', () => {
+  const beside = `
+    import expressSession from 'express-session'
+    import passport from 'passport'
+    import { RedisStore } from 'express-redis-kit/express-session'
+    declare module 'express-session' {
+      interface SessionData { theme: string }
+    }
+    const store = new RedisStore({ redis: new Redis(), userId: (data) => data.theme })
+    express().use(expressSession({ store, secret: 'a' }), passport.session()).get('/', (req, _res, next) => {
+      req.session.theme = 'dark'
+      req.logOut(() => store.logoutAll(1, { except: req }).then(next))
+    })`
+  expect(compile('beside.mts', app('express-redis-kit') + beside).errors).toEqual([])
+})
+
+test('the root loads neither express-session nor pg', () => {
+  const program = "require('express-redis-kit'); console.log(Object.keys(require.cache).join('\\n'))"
+  const { stdout } = spawnSync(process.execPath, ['-e', program], { cwd: checkout, encoding: 'utf8' })
+  expect(stdout).toContain('dist/session/middleware.js')
+  expect(stdout).not.toMatch(/node_modules\/(express-session|pg)\//)
+})

@@ -1,0 +1,142 @@
+const { connect, startRedis, until } = require('../support')
+const { Browser, call, sessionKey, signIn, startApp, startStoreApp, userKey } = require('./support')
+
+let redis
+beforeAll(async () => {
+  redis = await connect((await startRedis()).url)
+})
+
+/** Signs in so that the next sign-in falls in a later millisecond. */
+async function signInInTurn(app, agent) {
+  const browser = await signIn(app, 1, { headers: { 'User-Agent': agent } })
+  const now = Date.now()
+  await until(() => Date.now() > now)
+  return browser
+}
+
+describe.each([
+  ['session()', startApp],
+  ['RedisStore', startStoreApp],
+])('%s', (_name, start) => {
+  test('list shows each session, and revoke ends one of that user only', async () => {
+    const app = await start(redis)
+    const [phone, laptop] = [await signInInTurn(app, 'Phone, 1'), await signInInTurn(app, 'Laptop')]
+    const list = await app.sessions.list(1)
+    const times = { createdAt: expect.any(Date), lastSeenAt: expect.any(Date) }
+    const shown = (userAgent) => ({ handle: expect.any(String), ...times, ip: '127.0.0.1', userAgent })
+    expect(list).toEqual([shown('Phone, 1'), shown('Laptop')])
+    expect(Math.abs(list[0].createdAt - Date.now())).toBeLessThan(60_000)
+    expect(phone.id).not.toContain(list[0].handle)
+    expect(await redis.hgetall(userKey(app, 1)).then(JSON.stringify)).not.toContain(phone.id)
+
+    const revoke = (user) => app.sessions.revoke(user, list[0].handle)
+    expect([await revoke(2), await revoke(1), await revoke(1)]).toEqual([false, true, false])
+    expect([await phone.read(), await laptop.read()]).toEqual([{}, { userId: 1 }])
+    await laptop.visit(call('destroy'))
+    expect(await app.sessions.list(1)).toEqual([])
+  })
+
+  test('maxPerUser ends the oldest', async () => {
+    const app = await start(redis, { maxPerUser: 2 })
+    const browsers = [await signInInTurn(app, 'a'), await signInInTurn(app, 'b'), await signInInTurn(app, 'c')]
+    expect(await Promise.all(browsers.map((browser) => browser.read()))).toEqual([{}, { userId: 1 }, { userId: 1 }])
+  })
+})
+
+test('maxPerUser holds for sign-ins at once', async () => {
+  const app = await startApp(redis, { maxPerUser: 3 })
+  const browsers = await Promise.all(Array.from({ length: 20 }, () => signIn(app, 1)))
+  const reads = await Promise.all(browsers.map((browser) => browser.read()))
+  expect(reads.filter(({ userId }) => userId)).toHaveLength(3)
+})
+
+test('expired sessions do not count towards maxPerUser, and do not pile up', async () => {
+  const app = await startApp(redis, { maxPerUser: 2 })
+  const first = await signIn(app, 1)
+  const expired = Object.fromEntries(['a', 'b', 'c'].map((handle) => [handle, `${Date.now() + 1000},1,1,\n`]))
+  await redis.hset(userKey(app, 1), expired)
+  await signIn(app, 1)
+  expect(await first.read()).toEqual({ userId: 1 })
+
+  await redis.hset(userKey(app, 1), expired)
+  await signIn(await startApp(redis, { prefix: app.prefix }), 1)
+  expect(await redis.hlen(userKey(app, 1))).toBe(3)
+})
+
+test('lastSeenAt follows use', async () => {
+  const app = await startApp(redis)
+  const browser = await signIn(app, 1)
+  const [{ createdAt }] = await app.sessions.list(1)
+  const [seen] = await until(async () => {
+    await browser.read()
+    const list = await app.sessions.list(1)
+    return list[0].lastSeenAt > createdAt && list
+  })
+  expect(seen.createdAt).toEqual(createdAt)
+})
+
+test('a session that was evicted leaves the list when its browser returns', async () => {
+  const app = await startApp(redis)
+  const browser = await signIn(app, 1)
+  await redis.del(sessionKey(app, browser))
+  await browser.read()
+  await until(async () => (await app.sessions.list(1)).length === 0)
+})
+
+test('list pages through a long list', async () => {
+  const app = await startApp(redis)
+  await signIn(app, 1)
+  const [device] = await redis.hvals(userKey(app, 1))
+  await redis.hset(userKey(app, 1), Object.fromEntries(Array.from({ length: 1999 }, (_, n) => [n, device])))
+  expect(await app.sessions.list(1)).toHaveLength(2000)
+})
+
+test("a user's key of another type signs out, and does not stop a sign-in", async () => {
+  const app = await startApp(redis)
+  const browser = await signIn(app, 1)
+  await redis.set(userKey(app, 1), 'nonsense')
+  expect(await browser.read()).toEqual({})
+  expect(await (await signIn(app, 1)).read()).toEqual({ userId: 1 })
+})
+
+class ObjectId {
+  #hex = '507f1f77bcf86cd799439011'
+  toString() {
+    return this.#hex
+  }
+}
+
+test.each([
+  [{ userId: 0 }, '0'],
+  [{ userId: 'a}{\n"b\u2028' }, 'a}{\n"b\u2028'],
+  [{ userId: new ObjectId() }, '507f1f77bcf86cd799439011'],
+  [{ passport: { user: 42 } }, 42n],
+  [{ passport: { user: new ObjectId() } }, new ObjectId()],
+  [{ passport: { user: { id: 'ada', name: 'Ada' } } }, 'ada'],
+  [{ user: { id: 42 } }, 42],
+  [{ account: { number: 7 } }, 7, (data) => data.account?.number],
+])('the user of %j is found', async (fields, user, ...[userId]) => {
+  const app = await startApp(redis, { userId })
+  const browser = await new Browser(app).write(fields)
+  const { id } = browser
+  await browser.write({ later: true })
+  expect([browser.id, (await browser.read()).later]).toEqual([id, true])
+  await app.sessions.logoutAll(user)
+  expect(await browser.read()).toEqual({})
+})
+
+test.each([[undefined], [null], [''], [{ id: 1 }], [Object.create(null)], [[1]], [Number.NaN], [true]])(
+  '%j names no user',
+  async (user) => {
+    const { sessions } = await startApp(redis)
+    for (const method of ['logoutAll', 'list', 'revoke']) {
+      await expect(sessions[method](user)).rejects.toMatchObject({ code: 'ERK_BAD_USER_ID' })
+    }
+  },
+)
+
+test('except takes only a request', async () => {
+  const { sessions } = await startApp(redis)
+  await expect(sessions.logoutAll(1, { except: 'an id' })).rejects.toThrow('option except')
+  await expect(sessions.logoutAll(1, { exept: {} })).rejects.toThrow('Did you mean except')
+})
