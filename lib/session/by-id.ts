@@ -1,7 +1,7 @@
 import type { IncomingMessage } from 'node:http'
 import { type CookieState, toExpressCookie } from './cookie'
 import { Entry, serialize } from './entry'
-import { callBack } from './failures'
+import { callBack, withStatus } from './failures'
 import { destroy } from './logouts'
 import type { Data } from './merge'
 import type { Store } from './store'
@@ -74,6 +74,6 @@ export class ById {
   }
 
   #answer<Value>(work: Promise<Value>, callback: Callback<Value> | undefined): void {
-    callBack(work, callback ?? ((error) => error && this.#store.link.report(error as never)))
+    callBack(work, callback ?? ((error) => error && this.#store.link.report(withStatus(error))))
   }
 }

@@ -1,7 +1,6 @@
-import { stringifySetCookie } from 'cookie'
 import type { Request } from 'express'
 import { badOption, boolean, callable, duration, oneOf, optional, type Reader, readOptions, text } from '../options'
-import type { CookieState } from './cookie'
+import { type CookieState, checkWritable } from './cookie'
 
 const isAuto = (value: unknown) => typeof value === 'string' && value.trim().toLowerCase() === 'auto'
 const sameSiteWord = oneOf('lax', 'strict', 'none', 'auto', 'true', 'false')
@@ -78,9 +77,5 @@ function checkAttributes(name: string, cookie: CookieState): void {
   if (needsSecure(name) && !cookie.secure) throw refuse('secure', 'true')
   if (/^__Host-/i.test(name) && cookie.domain) throw refuse('domain', 'left out')
   if (/^__Host-/i.test(name) && cookie.path !== '/') throw refuse('path', "'/'")
-  try {
-    stringifySetCookie(name, '', cookie)
-  } catch (error) {
-    throw badOption('session() options name and cookie', `fit for a Set-Cookie header (${(error as Error).message})`)
-  }
+  checkWritable('session() options name and cookie', name, cookie)
 }

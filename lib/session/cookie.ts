@@ -1,4 +1,4 @@
-import type { SerializeOptions } from 'cookie'
+import { type SerializeOptions, stringifySetCookie } from 'cookie'
 import { badOption } from '../options'
 import type { Data } from './merge'
 import type { SessionCookie } from './types'
@@ -34,6 +34,14 @@ export function toExpressCookie(state: CookieState): CookieState & { expires: Da
   const attributes = Object.fromEntries(ATTRIBUTES.map((name) => [name, state[name] ?? undefined]))
   const expires = typeof originalMaxAge === 'number' ? new Date(Date.now() + originalMaxAge) : null
   return { originalMaxAge, expires, ...attributes }
+}
+
+export function checkWritable(what: string, name: string, cookie: CookieState): void {
+  try {
+    stringifySetCookie(name, '', { ...toExpressCookie(cookie), expires: undefined })
+  } catch (error) {
+    throw badOption(what, `fit for a Set-Cookie header (${(error as Error).message})`)
+  }
 }
 
 /** `req.session.cookie`. */

@@ -57,7 +57,10 @@ export class Entry {
   reload(slide: boolean): Promise<Loaded> {
     return this.#inTurn(async () => {
       const loaded = this.ended ? undefined : await this.store.load(this.id, slide)
-      if (!loaded) throw new KitError('ERK_SESSION_ENDED', 'failed to load session: it has ended or was never saved')
+      if (!loaded) {
+        // Apps look for express-session's words.
+        throw new KitError('ERK_SESSION_ENDED', 'failed to load session', { status: 401 })
+      }
       this.stored = loaded
       this.#seen = loaded
       return loaded

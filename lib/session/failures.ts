@@ -13,6 +13,10 @@ export function withStatus(error: unknown): KitError {
   return new KitError(error.code, error.message, { cause: error.cause, status })
 }
 
+export function rethrowWithStatus(error: unknown): never {
+  throw withStatus(error)
+}
+
 /** Calls back outside the promise chain, so that what the callback throws is not taken for a rejection. */
 export function callBack<Value>(work: Promise<Value>, callback: Callback<Value>): void {
   work.then(

@@ -2,4 +2,4 @@ export { type ConnectRedisSessionsOptions, connectRedisSessions } from './connec
 export { type SessionMiddleware, session } from './middleware'
 export type { SessionOptions } from './options'
 export type { MoveOptions, MoveProgress, SessionSource } from './source'
-export type { CookieOptions, Session, SessionData, SessionInfo } from './types'
+export type { CookieOptions, Session, SessionCookie as Cookie, SessionData, SessionInfo } from './types'

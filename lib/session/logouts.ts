@@ -49,8 +49,12 @@ export function userSessions(store: Store): UserSessions {
       const user = userName(userId)
       const { except } = readOptions('logoutAll()', options, logoutOptions)
       const spared = except === undefined ? undefined : await store.peek(except)
-      for await (const { id } of unmovedOf(user)) if (id !== except) await store.dropRow(id)
-      await store.devices.clear(user, spared?.owner?.handle)
+      try {
+        for await (const { id } of unmovedOf(user)) if (id !== except) await store.dropRow(id)
+      } finally {
+        // A failure of the old store must not leave the sessions in Redis signed in.
+        await store.devices.clear(user, spared?.owner?.handle)
+      }
       publishRevoked({ reason: 'logoutAll', user })
       await store.replicate(store.devices.key(user))
     },

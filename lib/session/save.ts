@@ -79,7 +79,8 @@ export class Save {
     }
     const size = Buffer.byteLength(json)
     const { maxSize } = this.store.settings
-    if (size > maxSize) {
+    // One that is too large already, as after a move, may still shrink: a sign-out must go through.
+    if (size > maxSize && size > Buffer.byteLength(current?.json ?? '')) {
       const message = `A session of ${size} bytes was not saved, since maxSize is ${maxSize}. Keep large data elsewhere`
       throw new KitError('ERK_SESSION_TOO_LARGE', message, { status: 500 })
     }

@@ -61,7 +61,8 @@ export interface SessionCookie extends Omit<CookieOptions, 'maxAge' | 'expires' 
   sameSite?: boolean | 'lax' | 'strict' | 'none' | undefined
 }
 
-export type Callback<Value = void> = (error?: Error, value?: Value) => void
+/** Taken from a method, so that a callback written as `(error: Error) => …` fits too. */
+export type Callback<Value = void> = { call(error?: Error, value?: Value): void }['call']
 
 /** `req.session`. The methods that reach Redis take a callback, or else return a promise. */
 export interface Session {

@@ -2,10 +2,10 @@ import type { CipherKey } from 'node:crypto'
 import type { Request, Response } from 'express'
 import onHeaders from 'on-headers'
 import { KitError } from '../errors'
-import { type CookieState, cookieChanges } from './cookie'
+import { type CookieState, checkWritable, cookieChanges } from './cookie'
 import type { Claim, CookieHeader } from './cookie-header'
 import { EMPTY, Entry, serialize } from './entry'
-import { withStatus } from './failures'
+import { rethrowWithStatus, withStatus } from './failures'
 import { type Hooks, holdResponse } from './hold-response'
 import type { Data } from './merge'
 import type { SessionSettings } from './options'
@@ -26,7 +26,7 @@ export interface App {
 export class Visit implements Hooks {
   #entry!: Entry
   /** The data as last loaded or offered for saving. A save that failed is not repeated behind the app's back. */
-  #json = EMPTY
+  #json: string | KitError = EMPTY
   #claim: Claim | undefined
   #loadedCookie: unknown
   #wrote = false
@@ -55,13 +55,14 @@ export class Visit implements Hooks {
     holdResponse(this.res, this)
   }
 
-  async save(entry: Entry, session: Data, json = ''): Promise<void> {
+  async save(entry: Entry, session: Data, json = this.#serialize(session)): Promise<void> {
     const { app, req, passive } = this
-    const current = json || serialize(session, this.appCookie)
-    if (entry === this.#entry) this.#json = current
+    if (entry === this.#entry) this.#json = json
+    if (typeof json !== 'string') throw json
+    if (session.cookie) checkWritable('req.session.cookie', 'any', session.cookie as CookieState)
     const before = entry.stored
     const nextId = () => (this.#canSendCookie ? app.newId(req) : entry.id)
-    await entry.save(session, current, this.appCookie, { req, passive, nextId })
+    await entry.save(session, json, this.appCookie, { req, passive, nextId })
     this.#wrote ||= entry.stored !== before
     req.sessionID = this.#entry.id
   }
@@ -85,7 +86,7 @@ export class Visit implements Hooks {
   /** Makes the response wait for `work`, in case the app does not. */
   track(work: Promise<void>): Promise<void> {
     const result: Promise<void> = work
-      .catch((error) => Promise.reject(withStatus(error)))
+      .catch(rethrowWithStatus)
       .finally(() => {
         this.#pending = this.#pending.filter((other) => other !== result)
       })
@@ -94,12 +95,8 @@ export class Visit implements Hooks {
   }
 
   beforeFirstByte(): Promise<void> | undefined {
-    try {
-      const work = this.#pending.length ? Promise.all(this.#pending).then(() => this.#commit()) : this.#commit()
-      return work?.catch((error) => this.#fail(error))
-    } catch (error) {
-      return this.#fail(error)
-    }
+    const work = this.#pending.length ? Promise.all(this.#pending).then(() => this.#commit()) : this.#commit()
+    return work?.catch(rethrowWithStatus)
   }
 
   beforeEnd(): Promise<void> | undefined {
@@ -130,13 +127,19 @@ export class Visit implements Hooks {
     const session = this.#session
     if (entry.ended) return undefined
     if (!session) return unset === 'destroy' ? entry.destroy() : undefined
-    const json = serialize(session, this.appCookie)
-    const due = entry.stored || this.#json !== EMPTY ? json !== this.#json : saveUninitialized || hasData(session)
+    const json = this.#serialize(session)
+    const untouched = !entry.stored && this.#json === EMPTY
+    const due = untouched ? saveUninitialized || hasData(session) : json !== this.#json
     return due ? this.save(entry, session, json) : undefined
   }
 
-  #fail(error: unknown): Promise<never> {
-    return Promise.reject(withStatus(error))
+  /** Data that cannot be stored gives an error, and the same one again, so that it too is offered only once. */
+  #serialize(session: Data): string | KitError {
+    try {
+      return serialize(session, this.appCookie)
+    } catch (error) {
+      return typeof this.#json === 'string' ? withStatus(error) : this.#json
+    }
   }
 
   #sendCookie(): void {

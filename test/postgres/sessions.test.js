@@ -117,7 +117,9 @@ describe("connect-pg-simple's table", () => {
     const stranger = (await signIn(await startApp(redis), 1)).copy(app)
 
     expect(await stranger.visit()).toMatchObject({ status: 503, body: { code: 'ERK_SESSION_TABLE' } })
+    const moved = await signIn(app, 1)
     await expect(app.sessions.logoutAll(1)).rejects.toThrow('"nowhere" does not exist')
+    expect(await moved.read()).toEqual({})
   })
 })
 

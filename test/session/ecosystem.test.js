@@ -94,7 +94,7 @@ describe.each([
     await browser.write({ a: 1 })
     expect((await first()).body).toEqual({ userId: 1, a: 1 })
     await app.sessions.logoutAll(1)
-    expect((await second()).status).toBe(500)
+    expect((await second()).status).toBe(start === startApp ? 401 : 500)
   })
 })
 

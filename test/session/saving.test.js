@@ -138,6 +138,12 @@ test.each([
   expect(await browser.read()).toEqual({ userId: 1 })
 })
 
+test('a session above a lowered maxSize can still sign out', async () => {
+  const browser = await new Browser(await startApp(redis)).write({ userId: 1, note: 'x'.repeat(100) })
+  await browser.write({ userId: undefined }, { app: await startApp(redis, { prefix: browser.app.prefix, maxSize: 50 }) })
+  expect(Object.keys(await browser.read())).toEqual(['note'])
+})
+
 const long = 'x'.repeat(300_000)
 const answers = {
   redirect: [(res) => res.redirect('/next'), { status: 302 }],

@@ -6,7 +6,7 @@ function createApp({ url }) {
   const waiting = []
   return require('express')()
     .get('/waiting', (_req, res) => res.json(waiting.length))
-    .get('/release', (_req, res) => res.json(waiting.splice(0).map((release) => release())))
+    .get('/release', (_req, res) => res.json(waiting.splice(0).map((release) => release()).length))
     .use(sessions)
     .get('/login/:user', (req, res) => res.json(Object.assign(req.session, { userId: req.params.user, cart: {} })))
     .get('/me', (req, res) => res.json({ userId: req.session.userId, cart: req.session.cart }))

@@ -32,6 +32,8 @@ const app = (entry) => `
     req.session.cookie.maxAge = 1000
     req.session.save(next).touch()
     req.session.regenerate((error) => next(error))
+    req.session.reload((error: Error) => next(error))
+    await new Promise((resolve) => req.session.save(resolve))
     req.sessionStore.destroy(req.sessionID, next)
     await req.session.destroy().then(() => sessions.logoutAll(1, { except: req }))
     res.end()
