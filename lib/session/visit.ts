@@ -29,7 +29,8 @@ export class Visit implements Hooks {
   #json: string | KitError = EMPTY
   #claim: Claim | undefined
   #loadedCookie: unknown
-  #wrote = false
+  /** The cookie as this request stored it, if it wrote. */
+  #written: CookieState | undefined
   #canSendCookie: boolean
   #pending: Promise<void>[] = []
   #reported: unknown
@@ -59,11 +60,12 @@ export class Visit implements Hooks {
     const { app, req, passive } = this
     if (entry === this.#entry) this.#json = json
     if (typeof json !== 'string') throw json
-    if (session.cookie) checkWritable('req.session.cookie', 'any', session.cookie as CookieState)
+    const cookie = { ...((session.cookie ?? this.appCookie) as CookieState) }
+    checkWritable('req.session.cookie', 'any', cookie)
     const before = entry.stored
     const nextId = () => (this.#canSendCookie ? app.newId(req) : entry.id)
     await entry.save(session, json, this.appCookie, { req, passive, nextId })
-    this.#wrote ||= entry.stored !== before
+    if (entry.stored !== before) this.#written = cookie
     req.sessionID = this.#entry.id
   }
 
@@ -85,11 +87,9 @@ export class Visit implements Hooks {
 
   /** Makes the response wait for `work`, in case the app does not. */
   track(work: Promise<void>): Promise<void> {
-    const result: Promise<void> = work
-      .catch(rethrowWithStatus)
-      .finally(() => {
-        this.#pending = this.#pending.filter((other) => other !== result)
-      })
+    const result: Promise<void> = work.catch(rethrowWithStatus).finally(() => {
+      this.#pending = this.#pending.filter((other) => other !== result)
+    })
     this.#pending.push(result)
     return result
   }
@@ -146,14 +146,12 @@ export class Visit implements Hooks {
     this.#canSendCookie = false
     const { app, res } = this
     const { id, stored, ended } = this.#entry
-    const session = this.#session
-    if (!session || !stored || ended) return
-    const cookie = (session.cookie ?? this.appCookie) as CookieState
+    if (!this.#session || !stored || ended) return
     // The old instances know only bare ids.
     const secret = stored.bare && app.store.preparing ? undefined : this.secret
-    const differs = id !== this.#claim?.id || secret !== this.#claim.secret
-    const slides = !this.passive && (app.settings.rolling || (this.#wrote && cookie.originalMaxAge !== null))
-    if (!differs && !slides && !(this.#wrote && this.#cookieChanged(cookie))) return
+    const isNew = id !== this.#claim?.id || secret !== this.#claim.secret
+    if (!isNew && !this.#isCookieStale()) return
+    const cookie = this.#written ?? { ...this.appCookie, ...(this.#loadedCookie as object) }
     if (cookie.secure && !app.isSecure(this.req)) {
       const message =
         'The session cookie is secure and the request is not HTTPS, so the cookie was not sent. ' +
@@ -164,8 +162,11 @@ export class Visit implements Hooks {
     res.appendHeader('Set-Cookie', app.header.write({ id, secret }, cookie))
   }
 
-  #cookieChanged(cookie: CookieState): boolean {
-    return JSON.stringify(cookieChanges(cookie, this.appCookie)) !== JSON.stringify(this.#loadedCookie)
+  /** Whether the browser's cookie lacks a later expiry or a change of attributes. */
+  #isCookieStale(): boolean {
+    const written = this.#written
+    if (!this.passive && (this.app.settings.rolling || typeof written?.originalMaxAge === 'number')) return true
+    return !!written && JSON.stringify(cookieChanges(written, this.appCookie)) !== JSON.stringify(this.#loadedCookie)
   }
 }
 

@@ -17,7 +17,8 @@ beforeAll(async () => {
     CREATE TABLE sessions (id text PRIMARY KEY, user_id integer NOT NULL, expires_at timestamptz NOT NULL)`)
 })
 
-const create = (name, phase) => require(`../../build/recipes/sessions-${name}`).createApp({ redis, pool, secret, phase })
+const create = (name, phase) =>
+  require(`../../build/recipes/sessions-${name}`).createApp({ redis, pool, secret, phase })
 const me = async (app, cookie) => (await request(app).get('/me').set('Cookie', cookie).expect(200)).body
 const logIn = async (app, id) => (await request(app).post(`/login/${id}`)).headers['set-cookie'][0].split(';')[0]
 

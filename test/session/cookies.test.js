@@ -13,7 +13,8 @@ beforeAll(async () => {
 const https = { headers: { 'X-Forwarded-Proto': 'https' } }
 const write = (req) => Object.assign(req.session, { n: (req.session.n ?? 0) + 1 })
 const attributes = ({ setCookie }) => setCookie?.replace(/^[^;]*; /, '')
-const firstCookie = async (options, how) => attributes(await new Browser(await startApp(redis, options)).visit(write, how))
+const firstCookie = async (options, how) =>
+  attributes(await new Browser(await startApp(redis, options)).visit(write, how))
 
 test('the cookie is HttpOnly and SameSite=Lax, and signed as express-session signs it', async () => {
   const browser = new Browser(await startApp(redis))
@@ -27,7 +28,11 @@ test.each([
   [{ secure: 'auto', sameSite: 'auto' }, {}, 'Path=/; HttpOnly; SameSite=Lax'],
   [{ secure: 'false', sameSite: ' Strict ', httpOnly: '0', domain: '' }, {}, 'Path=/; SameSite=Strict'],
   [{ sameSite: false, maxAge: null, priority: 'high' }, {}, 'Path=/; HttpOnly; Priority=High'],
-  [{ secure: true, partitioned: true, sameSite: true }, https, 'Path=/; HttpOnly; Secure; Partitioned; SameSite=Strict'],
+  [
+    { secure: true, partitioned: true, sameSite: true },
+    https,
+    'Path=/; HttpOnly; Secure; Partitioned; SameSite=Strict',
+  ],
   [(req) => ({ domain: `${req.path.slice(1)}.test` }), { path: '/a' }, 'Domain=a.test; Path=/; HttpOnly; SameSite=Lax'],
 ])('cookie: %j', async (cookie, how, expected) => {
   expect(await firstCookie({ cookie, proxy: true }, how)).toBe(expected)

@@ -39,14 +39,17 @@ describe.each([
   })
 })
 
-test.each([[{}], [{ maxAge: 86_400_000 }]])('with the cookie %j a session is no larger than under connect-redis', async (cookie) => {
-  const client = await createClient({ url: server.url }).connect()
-  atEnd(() => client.destroy())
-  const data = { userId: '0b9e3c1a-6f0e-4d55-9a53-1f6c8e2d7b44', csrf: 'c'.repeat(32), cart: [{ id: 7, count: 2 }] }
-  const theirs = await new Browser(await startOldApp(new RedisStore({ client }), { cookie })).write(data)
-  const ours = await new Browser(await startApp(redis, { cookie, prefix: 'erk:' })).write(data)
-  const [ourKey, theirKey] = [`erk:s1:{${ours.id}}`, `sess:${theirs.id}`]
+test.each([[{}], [{ maxAge: 86_400_000 }]])(
+  'with the cookie %j a session is no larger than under connect-redis',
+  async (cookie) => {
+    const client = await createClient({ url: server.url }).connect()
+    atEnd(() => client.destroy())
+    const data = { userId: '0b9e3c1a-6f0e-4d55-9a53-1f6c8e2d7b44', csrf: 'c'.repeat(32), cart: [{ id: 7, count: 2 }] }
+    const theirs = await new Browser(await startOldApp(new RedisStore({ client }), { cookie })).write(data)
+    const ours = await new Browser(await startApp(redis, { cookie, prefix: 'erk:' })).write(data)
+    const [ourKey, theirKey] = [`erk:s1:{${ours.id}}`, `sess:${theirs.id}`]
 
-  expect(await redis.strlen(ourKey)).toBeLessThan(await redis.strlen(theirKey))
-  expect(await redis.memory('USAGE', ourKey)).toBeLessThanOrEqual(await redis.memory('USAGE', theirKey))
-})
+    expect(await redis.strlen(ourKey)).toBeLessThan(await redis.strlen(theirKey))
+    expect(await redis.memory('USAGE', ourKey)).toBeLessThanOrEqual(await redis.memory('USAGE', theirKey))
+  },
+)

@@ -147,12 +147,15 @@ test('stored data cannot hide a method or set the prototype', async () => {
   expect(body).toEqual(['function', browser.id, null])
 })
 
-test.each([secret, 'another secret'])('cookie-parser with %j and the cookies of the app are left alone', async (key) => {
-  const browser = await signIn(await startApp(redis, { rolling: true }, { before: [cookieParser(key)] }), 1)
-  const { headers, body } = await browser.visit((_req, res) => res.cookie('theme', 'dark'))
-  expect(body).toEqual({ userId: 1 })
-  expect(headers.getSetCookie().map((cookie) => cookie.split('=')[0])).toEqual(['theme', 'connect.sid'])
-})
+test.each([secret, 'another secret'])(
+  'cookie-parser with %j and the cookies of the app are left alone',
+  async (key) => {
+    const browser = await signIn(await startApp(redis, { rolling: true }, { before: [cookieParser(key)] }), 1)
+    const { headers, body } = await browser.visit((_req, res) => res.cookie('theme', 'dark'))
+    expect(body).toEqual({ userId: 1 })
+    expect(headers.getSetCookie().map((cookie) => cookie.split('=')[0])).toEqual(['theme', 'connect.sid'])
+  },
+)
 
 test("a cached page never carries another visitor's session cookie", async () => {
   const pages = responseCache({ redis, ttl: '1m', scope: 'public', timeout: '10s' })

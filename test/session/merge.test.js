@@ -30,5 +30,9 @@ test('changes to different parts of one object both survive', () => {
 
 test('a field named __proto__ stays a field', () => {
   const merged = merge({}, JSON.parse('{"__proto__":{"admin":true}}'), { a: 1 })
-  expect([merged.admin, {}.admin, JSON.stringify(merged)]).toEqual([undefined, undefined, '{"a":1,"__proto__":{"admin":true}}'])
+  expect([merged.admin, {}.admin, JSON.stringify(merged)]).toEqual([
+    undefined,
+    undefined,
+    '{"a":1,"__proto__":{"admin":true}}',
+  ])
 })

@@ -191,7 +191,11 @@ function migrationSuite(setUp) {
     expect(first.moved).toBeLessThan(20)
 
     const onBadRow = jest.fn()
-    expect(await source.moveAll(move.sessions, { onBadRow })).toEqual({ moved: 39 - first.moved, expired: 0, failed: 1 })
+    expect(await source.moveAll(move.sessions, { onBadRow })).toEqual({
+      moved: 39 - first.moved,
+      expired: 0,
+      failed: 1,
+    })
     expect(onBadRow.mock.calls).toMatchObject([[{ code: 'ERK_CORRUPT_SESSION' }, spoilt.id]])
     expect(await place.ids()).toEqual([spoilt.id])
     for (const browser of sound) expect(await browser.read({ app: move })).toHaveProperty('userId')

@@ -140,7 +140,10 @@ test.each([
 
 test('a session above a lowered maxSize can still sign out', async () => {
   const browser = await new Browser(await startApp(redis)).write({ userId: 1, note: 'x'.repeat(100) })
-  await browser.write({ userId: undefined }, { app: await startApp(redis, { prefix: browser.app.prefix, maxSize: 50 }) })
+  await browser.write(
+    { userId: undefined },
+    { app: await startApp(redis, { prefix: browser.app.prefix, maxSize: 50 }) },
+  )
   expect(Object.keys(await browser.read())).toEqual(['note'])
 })
 
@@ -276,6 +279,22 @@ test('a sign-in that Redis has no memory for answers 503 and keeps the cart', as
   await redis.config('SET', 'maxmemory', 0)
 
   expect([status, await browser.read()]).toEqual([503, { cart: [1] }])
+})
+
+test('a save that always loses to other processes gives up with 503', async () => {
+  const proxy = await startProxy(server)
+  const app = await startApp(await connect(proxy.url))
+  const browser = await new Browser(app).write({ n: 0 })
+  const finish = await browser.begin((req) => Object.assign(req.session, { mine: true }))
+  const held = proxy.hold('requests')
+  const response = finish()
+  for (let n = 1; await until(() => held.length || app.errors.length).then(() => held.length); n++) {
+    await redis.set(sessionKey(app, browser), `${Date.now()},,,\n{"n":${n}}`)
+    held.shift()()
+  }
+  proxy.restore()
+
+  expect([(await response).status, codes(app)]).toEqual([503, ['ERK_SESSION_BUSY']])
 })
 
 test('a client that hangs up does not lose the write', async () => {

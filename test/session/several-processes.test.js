@@ -24,7 +24,8 @@ beforeAll(async () => {
 })
 
 const get = async (n, path, cookie = '') => (await fetch(instances[n].url + path, { headers: { cookie } })).json()
-const logIn = async (n, user) => (await fetch(`${instances[n].url}/login/${user}`)).headers.get('Set-Cookie').split(';')[0]
+const logIn = async (n, user) =>
+  (await fetch(`${instances[n].url}/login/${user}`)).headers.get('Set-Cookie').split(';')[0]
 const onAll = (path, cookie) => Promise.all(instances.map((_, n) => get(n, path, cookie)))
 
 /** Resolves, once `count` writes over all instances have loaded the session, with the function that lets them save. */

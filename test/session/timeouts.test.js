@@ -112,7 +112,8 @@ test('shorter timeouts apply to the sessions that exist', async () => {
 test('a maxAge of 0 ends the session, and one that is no number is refused', async () => {
   const browser = await signIn(await startApp(redis), 1)
   const setMaxAge = (maxAge) => browser.visit((req) => Object.assign(req.session.cookie, { maxAge }))
-  for (const bad of ['1h', Number.NaN, Infinity]) expect((await setMaxAge(bad)).body).toEqual({ code: 'ERK_BAD_OPTION' })
+  for (const bad of ['1h', Number.NaN, Infinity])
+    expect((await setMaxAge(bad)).body).toEqual({ code: 'ERK_BAD_OPTION' })
   await setMaxAge(0)
   expect(await browser.read()).toEqual({})
 })

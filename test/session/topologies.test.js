@@ -55,7 +55,8 @@ describe('waitForReplicas', () => {
   const logouts = {
     destroy: (_app, browser) => answer(browser.visit(call('destroy'))),
     regenerate: (_app, browser) => answer(browser.visit(call('regenerate'))),
-    'removing the user': (_app, browser) => answer(browser.visit((req) => Object.assign(req.session, { userId: null }).save())),
+    'removing the user': (_app, browser) =>
+      answer(browser.visit((req) => Object.assign(req.session, { userId: null }).save())),
     maxPerUser: (app) => answer(new Browser(app).visit((req) => Object.assign(req.session, { userId: 1 }).save())),
     logoutAll: (app) => app.sessions.logoutAll(1),
     revoke: async (app) => app.sessions.revoke(1, (await app.sessions.list(1))[0].handle),
