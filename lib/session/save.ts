@@ -22,7 +22,7 @@ export interface Draft {
 /** A session as a request last saw it. */
 export type Seen = Pick<Content, 'json' | 'owner'>
 
-/** One attempt to store a draft. A session that has ended stays ended, at whichever step that happens. */
+/** One save of a draft, with its retries. A session that has ended stays ended, at whichever step that happens. */
 export class Save {
   /** Who the session belongs to after a sign-in. */
   readonly #newOwner: Owner | undefined

@@ -180,9 +180,13 @@ test.each(['polling', 'websocket'])('socket.io over %s shares the session and se
   })
   await once(server.listen(0, '127.0.0.1'), 'listening')
   const browser = await new Browser(app).write({ a: 1 })
-  const options = { transports: [transport], extraHeaders: { cookie: browser.cookie } }
+  const options = { transports: [transport], reconnection: false, extraHeaders: { cookie: browser.cookie } }
   const socket = openSocket(`http://127.0.0.1:${server.address().port}`, options)
-  atEnd(() => [socket.close(), io.close(), server.closeAllConnections()])
+  atEnd(() => {
+    const closed = socket.connected && once(socket, 'disconnect')
+    server.closeAllConnections()
+    return Promise.all([closed, io.close()])
+  })
 
   await socket.emitWithAck('write', { userId: 1 })
   await browser.write({ b: 2 })

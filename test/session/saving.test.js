@@ -57,6 +57,17 @@ describe.each([
     expect(await browser.read()).toEqual({ cart: [1], theme: 'dark', userId: 1 })
   })
 
+  test('two users who sign in to one session at once do not mix their fields', async () => {
+    const app = await start(redis)
+    const browser = await new Browser(app).write({ cart: [1] })
+    const finish = await browser.begin((req) => Object.assign(req.session, { user: { id: 2 } }))
+    await browser.write({ user: { id: 1, admin: true } })
+    await finish()
+
+    expect(await browser.read()).toEqual({ cart: [1], user: { id: 1, admin: true } })
+    expect(await app.sessions.list(2)).toEqual([])
+  })
+
   test.each([
     ['text', (key) => redis.set(key, 'nonsense')],
     ['broken JSON', (key) => redis.set(key, `${Date.now()},,,\n{"secret`)],
