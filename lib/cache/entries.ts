@@ -2,7 +2,7 @@ import { LRUCache } from 'lru-cache'
 import { KitError } from '../errors'
 import type { Link } from '../redis/link'
 import { defineScript } from '../redis/script'
-import { decodeEntry, type Found, TOKEN_LENGTH } from './entry'
+import { decodeEntry, type Entry, type Found, TOKEN_LENGTH } from './entry'
 import type { LocalTier } from './local-tier'
 import { SharedCalls } from './shared-calls'
 import type { Tags } from './tags'
@@ -20,9 +20,12 @@ const read = defineScript<[Buffer, number] | null>(
 
 const NOTHING: Found = { version: '' }
 
+/** An entry with tags that were not foreseen, or that seem invalidated, takes a second round trip to check. */
+type Look = Found | { unchecked: Entry; checked: Promise<Found | undefined> } | undefined
+
 /** Reads entries, and checks them against their tags. */
 export class Entries {
-  readonly #lookups: SharedCalls<Found | undefined>
+  readonly #looks: SharedCalls<Look>
   /** The tags that an entry had beyond those that its callers name, so that they can be asked for up front. */
   readonly #hints = new LRUCache<string, string[]>({
     maxSize: HINTS_SIZE,
@@ -34,12 +37,20 @@ export class Entries {
     readonly tags: Tags,
     readonly local: LocalTier | undefined,
   ) {
-    this.#lookups = new SharedCalls(link)
+    this.#looks = new SharedCalls(link)
   }
 
   /** `tags` are those that the entry is expected to carry. Gives undefined, and reports, if Redis fails. */
-  find(key: string, tags: string[]): Promise<Found | undefined> | Found {
-    return this.local?.get(key) ?? this.#lookups.get(key) ?? this.#lookups.add(key, this.#lookUp(key, tags))
+  async find(key: string, tags: string[]): Promise<Found | undefined> {
+    const look = await this.look(key, tags)
+    return look && 'checked' in look ? look.checked : look
+  }
+
+  /** The first round trip of `find`. */
+  look(key: string, tags: string[]): Promise<Look> | Found {
+    return (
+      this.local?.get(key) ?? this.#looks.get(key) ?? this.#looks.add(key, this.#ask(key, tags).catch(this.#report))
+    )
   }
 
   hintsFor(key: string): string[] {
@@ -54,26 +65,23 @@ export class Entries {
     this.link.report(new KitError('ERK_CORRUPT_ENTRY', 'A cache entry could not be read, and counts as a miss'))
   }
 
-  async #lookUp(key: string, named: string[]): Promise<Found | undefined> {
-    try {
-      const expected = [this.tags.all, ...named, ...this.hintsFor(key)]
-      const [found, ...tokens] = await Promise.all([this.#read(key), ...expected.map((tag) => this.tags.read(tag))])
-      if (!found.entry) return found
-      // A token that was read beside the entry may be older than the entry, so only a later read can condemn it.
-      const { stamp } = found.entry
-      const doubtful = [...stamp].filter(([tag, token]) => tokens[expected.indexOf(tag)] !== token)
-      if (doubtful.length === 0) return found
-      this.hint(
-        key,
-        [...stamp.keys()].filter((tag) => tag !== this.tags.all && !named.includes(tag)),
-      )
-      const checks = await Promise.all(doubtful.map(async ([tag, token]) => (await this.tags.read(tag)) === token))
-      return checks.includes(false) ? { version: found.version } : found
-    } catch (error) {
-      this.link.report(error as KitError)
-      return undefined
-    }
+  async #ask(key: string, named: string[]): Promise<Look> {
+    const { tags } = this
+    const expected = [tags.all, ...named, ...this.hintsFor(key)]
+    const [found, ...tokens] = await Promise.all([this.#read(key), ...expected.map((tag) => tags.read(tag))])
+    const { entry, version } = found
+    if (!entry) return found
+    // A token that was read beside the entry may be older than the entry, so only a later read can condemn it.
+    const doubtful = [...entry.stamp].filter(([tag, token]) => tokens[expected.indexOf(tag)] !== token)
+    if (doubtful.length === 0) return found
+    const unnamed = [...entry.stamp.keys()].filter((tag) => tag !== tags.all && !named.includes(tag))
+    this.hint(key, unnamed)
+    const checks = Promise.all(doubtful.map(async ([tag, token]) => (await tags.read(tag)) === token))
+    const checked = checks.then((valid) => (valid.includes(false) ? { version } : found), this.#report)
+    return { unchecked: entry, checked }
   }
+
+  readonly #report = (error: KitError): undefined => void this.link.report(error)
 
   #read(key: string): Promise<Found> {
     const askedAt = performance.now()

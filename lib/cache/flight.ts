@@ -82,7 +82,8 @@ export class Flight {
     const lifetime = { ...entry.lifetime, fresh: Math.ceil(entry.lifetime.fresh * (1 - JITTER * Math.random())) }
     const bytes = encodeEntry(this.lease.token, { ...entry, lifetime, stamp })
     const stored = this.lease.commit(bytes, lifespan(lifetime))
-    ;[this.committed] = await Promise.all([stored, tags.prolong(stamp.keys(), span)])
+    const [committed] = await Promise.all([stored, tags.prolong(stamp.keys(), span)])
+    this.committed = committed
   }
 
   /** The tokens that the entry must record. Undefined if one of its late tags may have been invalidated. */

@@ -52,7 +52,7 @@ export class Tracking {
   #beat(): void {
     if (++this.#beats % BEATS_PER_REFRESH === 0) refreshSlots(this.client)
     this.#followMasters()
-    for (const feed of this.#feeds.values()) feed.ping()
+    for (const feed of this.#feeds.values()) feed.beat()
   }
 
   #followMasters(): void {
@@ -71,6 +71,7 @@ class Feed {
   trustedUntil = 0
   readonly #connection: Redis
   #subscribed = false
+  #beatsInHandshake = 0
 
   constructor(
     readonly master: Redis,
@@ -87,7 +88,10 @@ class Feed {
     master.on('close', this.#restart)
   }
 
-  ping(): void {
+  beat(): void {
+    // ioredis waits for ever for a handshake that is never answered.
+    this.#beatsInHandshake = this.#connection.status === 'connect' ? this.#beatsInHandshake + 1 : 0
+    if (this.#beatsInHandshake * HEARTBEAT > TRUST) this.#restart()
     if (!this.#subscribed) return
     const sent = performance.now()
     withDeadline(TRUST, (send) => send(this.#connection, 'ping', [])).then(
@@ -115,7 +119,7 @@ class Feed {
       () => {
         this.tracking.listener.reset()
         this.#subscribed = true
-        this.ping()
+        this.beat()
       },
       (error: Error) => {
         if (isOutage(error)) return this.#restart()

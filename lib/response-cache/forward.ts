@@ -5,19 +5,10 @@ import { tooLargeError } from '../cache/flight'
 import { HeaderChanges } from './changes'
 import type { Route } from './options'
 import { type Client, endingWith, intercept, later, nowhere, type Outlet, record } from './outlet'
-import {
-  answerNotModified,
-  applyHead,
-  type Head,
-  headerOf,
-  listOf,
-  type Page,
-  type Pass,
-  replay,
-  setCacheStatus,
-} from './page'
+import { answerNotModified, type Head, listOf, type Page, type Pass, replay, setCacheStatus } from './page'
 import { termsOf } from './policy'
 import { variantOf } from './request'
+import { askFor, confirm } from './revalidation'
 
 /** How long it is remembered that a response could not be stored. */
 const PASS = { ...NO_LIFETIME, fresh: 60_000 }
@@ -36,6 +27,9 @@ export interface Errand {
   /** Gives a page to send in place of a 5xx. */
   rescue?: () => Promise<Page | undefined>
 }
+
+/** All of a draft but its body. */
+type Verdict = Omit<Draft, 'body'> & { head: Head }
 
 /** The response that an outer response cache is recording, so that an inner one can take it over. */
 export const recordings = new WeakMap<Response, Forward>()
@@ -81,7 +75,7 @@ export class Forward {
     const { res, errand } = this
     if (res.statusCode >= 500) return this.#onError(client)
     const page = res.statusCode === 304 ? errand.revalidate : undefined
-    if (page) this.#refresh(page)
+    if (page) confirm(this.#changes, page)
     const verdict = this.#judge(page)
     const length = Number(res.getHeader('Content-Length'))
     const obstacle = typeof verdict === 'string' ? verdict : errand.obstacle
@@ -91,31 +85,30 @@ export class Forward {
     this.#sendHead(client, `${page ? '; fwd-status=304' : ''}${outcome}`)
 
     const outlet = notModified || page ? endingWith(client, notModified ? undefined : page?.body) : client
-    if (typeof verdict === 'string') {
+    if (typeof verdict !== 'string') return this.#record(outlet, verdict, length, page)
+    this.#settle(this.#pass())
+    if (outlet === client) return client
+    outlet.end()
+    return nowhere
+  }
+
+  #record(outlet: Outlet, verdict: Verdict, length: number, confirmed: Page | undefined): Outlet {
+    const { res } = this
+    const { statusCode } = res
+    const overflow = (size: number) => {
+      this.#reportSize(size)
       this.#settle(this.#pass())
-      if (outlet === client) return client
-      outlet.end()
-      return nowhere
     }
-    const keep = (body: Buffer) => {
+    const complete = (written: Buffer) => {
+      const body = confirmed?.body ?? written
       if (verdict.head.status !== 204) verdict.head.set.push(['Content-Length', `${body.length}`])
       // An error handler may end a response that was under way, and sets its status in vain.
-      const whole = (Number.isNaN(length) || length === body.length) && res.statusCode < 500
+      const whole = (Number.isNaN(length) || length === body.length) && res.statusCode === statusCode
       this.#settle(whole ? { ...verdict, body } : undefined)
+      const afterwards = this.stored.then(() => outlet)
+      return later(res, afterwards)
     }
-    return record(outlet, this.route.maxSize, {
-      overflow: (size) => {
-        this.#reportSize(size)
-        this.#settle(this.#pass())
-      },
-      end: (body) => {
-        keep(page?.body ?? body)
-        return later(
-          res,
-          this.stored.then(() => outlet),
-        )
-      },
-    })
+    return record(outlet, { limit: this.route.maxSize, length, overflow, complete })
   }
 
   #onError(client: Client): Outlet {
@@ -143,22 +136,8 @@ export class Forward {
     client.head()
   }
 
-  /** Turns the handler's 304 into the stored response, with the headers that the 304 brought (RFC 9111, 3.2). */
-  #refresh({ head, body }: Page): void {
-    const { res } = this
-    const update = this.#changes.head
-    const tags = res.getHeader('Cache-Tag')
-    const set = update.set.filter(([name]) => !/^content-(type|encoding)$/i.test(name))
-    const append = update.append.filter(([name]) => name === 'Vary')
-    this.#changes.undo()
-    applyHead(res, { ...head, set: head.set.filter(([name]) => name.toLowerCase() !== 'date') })
-    applyHead(res, { ...head, set, append, remove: [] })
-    if (tags) res.setHeader('Cache-Tag', tags)
-    if (head.status !== 204) res.setHeader('Content-Length', body.length)
-  }
-
-  /** All of the draft but its body, or why there will be none. */
-  #judge(page: Page | undefined): (Omit<Draft, 'body'> & { head: Head }) | string {
+  /** Gives the reason instead, if the response must not be stored. */
+  #judge(page: Page | undefined): Verdict | string {
     const { res, route } = this
     const terms = termsOf(res, route)
     if (typeof terms === 'string') return terms
@@ -186,17 +165,5 @@ export class Forward {
   #pass(): Draft {
     const head: Pass = { pass: this.errand.credentials ? 'credentials' : 'all' }
     return { head, body: Buffer.alloc(0), lifetime: PASS, tags: [] }
-  }
-}
-
-/** Puts the page's validators, or none, in place of the client's. */
-function askFor(headers: IncomingHttpHeaders, page: Page | undefined): void {
-  for (const [condition, validator] of [
-    ['if-none-match', 'etag'],
-    ['if-modified-since', 'last-modified'],
-  ] as const) {
-    const value = page && headerOf(page.head, validator)
-    if (value) headers[condition] = value
-    else delete headers[condition]
   }
 }

@@ -1,6 +1,12 @@
 import type { ServerResponse } from 'node:http'
 import onHeaders from 'on-headers'
 
+/**
+ * While this many bytes are held back, the handler is asked to pause. They then overfill any stream's buffer, which brings
+ * a real 'drain': one that is emitted by hand does not reach the listeners behind `compression`.
+ */
+const MOST_HELD = 1 << 16
+
 type Callback = () => void
 
 /** Where a body goes. */
@@ -89,25 +95,26 @@ function needsLength(res: ServerResponse): boolean {
 
 /** Holds the body back until it is known where it goes. */
 export function later(res: ServerResponse, next: Promise<Outlet>): Outlet {
-  const held: ((outlet: Outlet) => void)[] = []
+  const held: ((outlet: Outlet) => unknown)[] = []
+  let size = 0
   let outlet: Outlet | undefined
-  let blocked = false
-  next
-    .then((chosen) => {
-      outlet = chosen
-      for (const step of held) step(chosen)
-      if (blocked && !res.writableNeedDrain) res.emit('drain')
-    })
-    .catch((error) => res.destroy(error))
+  const release = (chosen: Outlet) => {
+    outlet = chosen
+    const results = held.splice(0).map((step) => step(chosen))
+    if (size >= MOST_HELD && results.at(-1) === true) res.emit('drain')
+  }
+  next.then(release).catch((error) => res.destroy(error))
   return {
     write(chunk, callback) {
       if (outlet) return outlet.write(chunk, callback)
       held.push((chosen) => chosen.write(chunk, callback))
-      blocked = true
-      return false
+      size += chunk.length
+      return size < MOST_HELD
     },
-    end: (chunk, callback) =>
-      outlet ? outlet.end(chunk, callback) : held.push((chosen) => chosen.end(chunk, callback)),
+    end(chunk, callback) {
+      if (outlet) outlet.end(chunk, callback)
+      else held.push((chosen) => chosen.end(chunk, callback))
+    },
   }
 }
 
@@ -117,34 +124,41 @@ export function endingWith(client: Outlet, body: Buffer | undefined): Outlet {
 }
 
 interface Recording {
+  /** The most bytes to keep. */
+  limit: number
+  /** The length that the headers announce, or NaN. */
+  length: number
   /** The body has outgrown the limit, and is no longer kept. */
   overflow(size: number): void
-  /** Takes the whole body, and returns where its last piece is to go. */
-  end(body: Buffer): Outlet
+  /** Takes the body, and returns where its last piece is to go. */
+  complete(body: Buffer): Outlet
 }
 
-/** Passes the body on as it comes, and keeps up to `limit` bytes of it. */
-export function record(outlet: Outlet, limit: number, recording: Recording): Outlet {
+/** Passes the body on as it comes, and keeps a copy. */
+export function record(outlet: Outlet, recording: Recording): Outlet {
   let chunks: Buffer[] | undefined = []
   let size = 0
-  const keep = (chunk: Buffer) => {
-    size += chunk.length
-    if (!chunks?.push(chunk) || size <= limit) return
+  const keep = (chunk: Buffer | undefined, last: boolean) => {
+    if (!chunks) return
+    if (chunk) chunks.push(chunk)
+    size += chunk?.length ?? 0
+    if (size > recording.limit) recording.overflow(size)
+    // A client that has all the bytes it was promised may leave before the handler ends.
+    else if (last || size === recording.length) outlet = recording.complete(Buffer.concat(chunks))
+    else return
     chunks = undefined
-    recording.overflow(size)
   }
   return {
     write(chunk, callback) {
-      keep(chunk)
+      keep(chunk, false)
       if (!chunks) return outlet.write(chunk, callback)
       // Others wait for this body, so a slow client must not slow the handler down.
       outlet.write(chunk)
       return nowhere.write(chunk, callback)
     },
     end(chunk, callback) {
-      if (chunk) keep(chunk)
-      const last = chunks ? recording.end(Buffer.concat(chunks)) : outlet
-      last.end(chunk, callback)
+      keep(chunk, true)
+      outlet.end(chunk, callback)
     },
   }
 }

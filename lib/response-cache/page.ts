@@ -28,16 +28,13 @@ export interface Pass {
 
 export type Page = Entry & { head: Head }
 
-export function isPage(entry: Entry | undefined): entry is Page {
-  return Array.isArray((entry?.head as Head | undefined)?.set)
+export function isPage(entry: Pick<Entry, 'head'> | undefined): entry is Page {
+  const head = entry?.head as Head | undefined
+  return typeof head?.status === 'number' && [head.set, head.append, head.remove, head.vary].every(Array.isArray)
 }
 
 export function passOf(entry: Entry | undefined): Pass['pass'] | undefined {
   return (entry?.head as Pass | undefined)?.pass
-}
-
-export function headerOf({ set }: Head, name: string): string | undefined {
-  return set.find((header) => header[0].toLowerCase() === name)?.[1].toString()
 }
 
 /** Says what the cache did (RFC 9211). */

@@ -1,3 +1,4 @@
+import type { IncomingHttpHeaders } from 'node:http'
 import type { NextFunction, Request, Response } from 'express'
 import { ageOf, carries, type Entry, type Found, isFresh, isWithin } from '../cache/entry'
 import type { Job } from '../cache/flight'
@@ -14,6 +15,15 @@ const MOST_HOPS = 3
 
 const publishHit = publisher<{ path: string; stale: boolean }>('response-cache:hit')
 const publishMiss = publisher<{ path: string; reason: string }>('response-cache:miss')
+
+/** How a request would go about a load. */
+interface Plan {
+  reason: string
+  page: Page | undefined
+  unconditional: boolean
+  /** For a load that runs after the client has its answer. */
+  rewind?: () => void
+}
 
 /**
  * One GET or HEAD request's way through the cache. The first response to a URL is stored under the URL's name. If it
@@ -42,18 +52,21 @@ export class Visit {
     /** The result of a load that this request waited for. It need not have reached Redis. */
     let awaited: Entry | undefined
     for (;;) {
-      const found = awaited ? undefined : await this.#find()
-      // Other middleware, such as a timeout, may have answered meanwhile.
-      if (res.headersSent || res.destroyed) return
-      const entry = awaited ?? found?.entry
-      const waited = awaited !== undefined
+      const look = awaited ? undefined : await route.store.entries.look(this.#place.key, this.target.tags)
+      // A page for another variant only points the way, so it need not be valid.
+      const glimpse = awaited ?? (look && 'checked' in look ? look.unchecked : look?.entry)
+      const waited = awaited
       awaited = undefined
-      if (isPage(entry) && !this.#fits(entry)) {
+      if (isPage(glimpse) && !this.#fits(glimpse, req.headers)) {
         if (++this.#hops > MOST_HOPS) return this.#pass('vary')
-        this.#hop(entry)
+        this.#hop(glimpse)
         continue
       }
+      const found = look && 'checked' in look ? await look.checked : look
+      // Other middleware, such as a timeout, may have answered meanwhile.
+      if (res.headersSent || res.destroyed) return
 
+      const entry = waited ?? found?.entry
       const page = isPage(entry) && (waited || carries(entry, this.target.tags)) ? entry : undefined
       if (page && this.target.credentials && !page.head.shared) return this.#pass('credentials')
       if (page && !reload && isWithin(page, 'whileRevalidate'))
@@ -62,6 +75,7 @@ export class Visit {
       if (forbidsStoring(req)) return this.#pass('no-store', page)
 
       const pass = passOf(entry)
+      if (entry && !pass && !isPage(entry)) route.store.entries.reportCorrupt()
       if (pass === 'credentials' && this.target.credentials) return this.#passWithCredentials()
       const reason = this.#reason(page, reload)
       // Nobody could use this request's response in place of their own, so there is no point in a queue.
@@ -86,12 +100,8 @@ export class Visit {
     }
   }
 
-  #find() {
-    return this.route.store.entries.find(this.#place.key, this.target.tags)
-  }
-
-  #fits({ head }: Page): boolean {
-    return head.variant === variantOf(head.vary, this.req.headers)
+  #fits({ head }: Page, headers: IncomingHttpHeaders): boolean {
+    return head.variant === variantOf(head.vary, headers)
   }
 
   /** Moves on to the name of this request's variant, which is likely to have the same tags. */
@@ -133,25 +143,16 @@ export class Visit {
       if (res.headersSent || res.destroyed) return undefined
       // A page that was invalidated since it was found must not come back by a 304.
       const intact = page && stamp && [...page.stamp].every(([tag, token]) => stamp.get(tag) === token)
-      const errand = { reason, unconditional, revalidate: intact ? page : undefined }
       const obstacle = stamp ? undefined : 'redis-unavailable'
-      return this.#forward(
-        { ...errand, obstacle },
-        rewind ? undefined : page,
-        running.catch(() => {}),
-      ).draft
+      const errand = { reason, unconditional, obstacle, revalidate: intact ? page : undefined }
+      const stored = running.catch(() => {})
+      return this.#forward(errand, rewind ? undefined : page, stored).draft
     }
     const tags = route.key ? [...target.tags, pathTag(route.store.link, target.path)] : target.tags
     const { loadTimeout, maxSize } = route
+    const job = { place: this.#place, tags, lateTags: true, loadTimeout, maxSize, load }
     // Deferred, since a load without Redis starts at once, and needs to know of `running`.
-    const running: Promise<Result> = Promise.resolve({
-      place: this.#place,
-      tags,
-      lateTags: true,
-      loadTimeout,
-      maxSize,
-      load,
-    }).then(run)
+    const running: Promise<Result> = Promise.resolve(job).then(run)
     return running
   }
 
@@ -168,7 +169,7 @@ export class Visit {
   async #passWithCredentials(): Promise<void> {
     const { store } = this.route
     const { draft } = this.#forward({ reason: this.#reason(undefined), obstacle: 'credentials' })
-    const storable = isPage((await draft.catch(() => {})) as Entry | undefined)
+    const storable = isPage(await draft.catch(() => undefined))
     if (storable) await store.invalidate(this.#place).catch(store.link.report)
   }
 
@@ -185,17 +186,9 @@ export class Visit {
 
   /** Looks again, since the page may have been invalidated while the handler ran. */
   async #rescue(headers = this.req.headers): Promise<Page | undefined> {
-    const page = (await this.#find())?.entry
+    const page = (await this.route.store.entries.find(this.#place.key, this.target.tags))?.entry
     if (!isPage(page) || !isWithin(page, 'ifError') || !carries(page, this.target.tags)) return undefined
     const allowed = page.head.shared || !this.target.credentials
-    return allowed && page.head.variant === variantOf(page.head.vary, headers) ? page : undefined
+    return allowed && this.#fits(page, headers) ? page : undefined
   }
-}
-
-interface Plan {
-  reason: string
-  page: Page | undefined
-  unconditional: boolean
-  /** For a load that runs after the client has its answer. */
-  rewind?: () => void
 }

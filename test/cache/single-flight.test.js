@@ -54,11 +54,8 @@ test('a load keeps its lease beyond the term, and its waiters cost Redis little'
   const loader = slowLoader('value')
   const first = one.getOrLoad('k', loader)
   await loader.reached
-  let waiters
-  const { evalsha } = await countCommands(world.redis, async () => {
-    waiters = times(500, () => two.getOrLoad('k', loader))
-    await sleep(5000)
-  })
+  const waiters = times(500, () => two.getOrLoad('k', loader))
+  const { evalsha } = await countCommands(world.redis, () => sleep(5000))
   loader.open()
   expect(new Set([await first, ...(await waiters)])).toEqual(new Set(['value']))
   expect(loader).toHaveBeenCalledTimes(1)

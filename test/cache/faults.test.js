@@ -1,0 +1,107 @@
+const { startProxy, until } = require('../support')
+const { slowLoader, times, useCaches, waiting } = require('./support')
+
+const world = useCaches()
+
+describe('in an outage', () => {
+  let proxy
+  let cache
+  beforeEach(async () => {
+    proxy = await startProxy(world.server)
+    cache = await world.open({ at: proxy.url, timeout: '1s' })
+  })
+
+  test.each(['cut', 'swallow'])('(%s) the loader runs once per key, and caching resumes afterwards', async (fault) => {
+    proxy[fault]()
+    const loader = slowLoader({ a: 1 })
+    const early = times(10, () => cache.getOrLoad('k', loader))
+    await loader.reached
+    const late = cache.getOrLoad('k', loader)
+    await cache.getOrLoad('other', () => 1)
+    loader.open()
+    expect([...(await early), await late]).toEqual(Array(11).fill({ a: 1 }))
+    expect(loader).toHaveBeenCalledTimes(1)
+    expect(world.codes()).toEqual(['ERK_REDIS_UNAVAILABLE'])
+    proxy.restore()
+    await until(
+      async () =>
+        (await cache.getOrLoad('k', () => 'stored')) && (await cache.getOrLoad('k', () => 'miss')) === 'stored',
+    )
+  })
+
+  test('invalidations reject, and a write says that it was made', async () => {
+    proxy.cut()
+    for (const invalidate of [() => cache.invalidate('k'), () => cache.invalidateTags(['t']), cache.clear])
+      await expect(invalidate()).rejects.toMatchObject({ code: 'ERK_REDIS_UNAVAILABLE' })
+    const write = jest.fn()
+    await expect(cache.writeThrough('k', write)).rejects.toMatchObject({ code: 'ERK_NOT_INVALIDATED' })
+    expect(write).toHaveBeenCalledTimes(1)
+  })
+
+  test('a caller does not join a load that it cannot check', async () => {
+    const loader = slowLoader('old')
+    const first = cache.getOrLoad('k', loader)
+    await loader.reached
+    await (await world.open()).invalidate('k')
+    proxy.cut()
+    expect(await cache.getOrLoad('k', () => 'new')).toBe('new')
+    loader.open()
+    expect(await first).toBe('old')
+  })
+
+  test("a caller does not join a load from before this process's own attempt to invalidate", async () => {
+    proxy.cut()
+    const loader = slowLoader('old')
+    const first = cache.getOrLoad('k', loader)
+    await loader.reached
+    await cache.invalidate('k').catch(() => {})
+    expect(await cache.getOrLoad('k', () => 'new')).toBe('new')
+    loader.open()
+    await first
+  })
+
+  test('those who wait for another process load for themselves', async () => {
+    const loader = slowLoader('theirs')
+    const first = (await world.open()).getOrLoad('k', loader)
+    await loader.reached
+    const waiter = await waiting(world, () => cache.getOrLoad('k', () => 'mine'))
+    proxy.cut()
+    expect(await waiter.result).toBe('mine')
+    loader.open()
+    await first
+  })
+})
+
+describe('when Redis is out of memory', () => {
+  const fill = () => world.redis.config('SET', 'maxmemory', 1)
+  afterEach(() => world.redis.config('SET', 'maxmemory', 0))
+
+  test.each([
+    ['invalidate', (cache) => cache.invalidate('k')],
+    ['invalidateTags', (cache) => cache.invalidateTags(['t'])],
+    ['clear', (cache) => cache.clear()],
+    ['writeThrough', (cache) => cache.writeThrough('k', () => 'written')],
+  ])('%s is final, callers still share a load, and nothing is stored', async (_, invalidate) => {
+    const [cache, other] = await times(2, () => world.open())
+    const get = (loader) => cache.getOrLoad('k', loader, { tags: ['t'] })
+    await get(() => 'stored')
+    await fill()
+    expect(await get(() => 'miss')).toBe('stored')
+    await invalidate(other)
+
+    const [old, fresh] = [slowLoader('old'), slowLoader('new')]
+    const first = get(old)
+    await old.reached
+    await invalidate(other)
+    const second = get(fresh)
+    await fresh.reached
+    const third = await waiting(world, () => get(fresh))
+    old.open()
+    fresh.open()
+    expect([await first, await second, await third.result]).toEqual(['old', 'new', 'new'])
+    expect(fresh).toHaveBeenCalledTimes(1)
+    expect(await world.keys('cl1')).toEqual([])
+    expect(await get(() => 'not stored')).toBe('not stored')
+    expect(world.codes()).toEqual(['ERK_REDIS_REFUSED'])
+  })
+})
