@@ -80,7 +80,11 @@ export class Store {
 
   /** Writes only if `old` is still what is stored, so it never brings back a session that has ended. */
   async replace(id: string, old: Stored, next: Content, appCookie: CookieState, occasion: Occasion): Promise<Outcome> {
-    if (!old.unmoved) return this.records.replace(id, old, next, occasion)
+    if (!old.unmoved) {
+      const outcome = await this.records.replace(id, old, next, occasion)
+      if (outcome.stored) this.#remember(id, outcome.stored)
+      return outcome
+    }
     const stored = await this.migration?.replace(id, old, next, appCookie, occasion !== 'passive')
     return stored ? { done: true, stored } : { done: false, stored: await this.peek(id) }
   }

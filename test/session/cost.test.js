@@ -20,7 +20,7 @@ describe.each([
     const elsewhere = await start(redis, options)
     const app = await start(await connect(proxy.url), { ...options, prefix: elsewhere.prefix })
     const browser = (await signIn(elsewhere, 1)).copy(app)
-    await browser.write({ n: 1 })
+    await browser.visit((req) => Object.assign(req.session.cookie, { maxAge: 7_200_000 }))
 
     proxy.sent.length = 0
     expect(await browser.visit()).toMatchObject({ body: { userId: 1 }, setCookie: undefined })
