@@ -1,4 +1,5 @@
 const { setTimeout: sleep } = require('node:timers/promises')
+const request = require('supertest')
 const { countCommands, startInstance, until } = require('../support')
 const { slowLoader, times, useCaches, waiting } = require('./support')
 
@@ -28,7 +29,7 @@ test('200 requests on 4 processes make one load, in the data cache and in the re
   for (const path of ['/data', '/page']) {
     await world.redis.del(['loads', 'go', 'arrived'].map((name) => world.prefix + name))
     const answers = times(200, (n) =>
-      require('supertest')(instances[n % 4].url)
+      request(instances[n % 4].url)
         .get(path)
         .set('Host', 'shop.test'),
     )

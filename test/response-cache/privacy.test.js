@@ -1,3 +1,4 @@
+const cors = require('cors')
 const expressSession = require('express-session')
 const { responseCache, session } = require('express-redis-kit')
 const { times, waiting } = require('../cache/support')
@@ -164,7 +165,7 @@ describe('Vary', () => {
   })
 
   test("the handler's own Origin counts behind cors", async () => {
-    const before = [require('cors')({ origin: true })]
+    const before = [cors({ origin: true })]
     const site = await world.site((req, res) => res.vary('Origin').send(req.headers.origin), { before })
     for (const origin of ['a', 'b']) expect(await site.text('/', { origin })).toBe(origin)
   })

@@ -104,10 +104,11 @@ test.each([10, 100_000])(
   },
 )
 
-test('a range goes to the handler', async () => {
+test('a range or a precondition goes to the handler', async () => {
   const site = await world.site((_req, res) => res.sendFile(__filename))
   await site.get()
   const answer = await site.get('/', { range: 'bytes=0-4' })
+  expect((await site.get('/', { 'if-match': '"other"' })).status).toBe(412)
   expect(answer).toMatchObject({ status: 206, text: 'const', cache: 'fwd=bypass; detail=range' })
 })
 
@@ -142,6 +143,28 @@ test('a client that does not read holds up no other', async () => {
 test('a body is whole once it has its announced length, though the client leaves before the end', async () => {
   const site = await world.site((_req, res, run) => res.set('Content-Length', 1).write(`${run}`))
   expect([await site.text(), await site.text()]).toEqual(['1', '1'])
+})
+
+test('after loadTimeout a waiter takes over from a handler that hangs', async () => {
+  const onError = jest.fn()
+  const site = await world.site((_req, res, run) => run > 1 && res.send('second'), { loadTimeout: 300, onError })
+  const hanging = site.open().on('error', () => {})
+  await until(() => site.runs)
+  expect(await site.text()).toBe('second')
+  expect(onError.mock.calls[0][0].code).toBe('ERK_LOAD_TOO_SLOW')
+  hanging.destroy()
+})
+
+test('a response with trailers keeps them, and is not stored', async () => {
+  const site = await world.site((_req, res, run) => {
+    res.set('Trailer', 'X-Run').addTrailers({ 'X-Run': run })
+    res.end('body')
+  })
+  for (const run of ['1', '2']) {
+    const [response] = await once(site.open(), 'response')
+    await once(response.resume(), 'end')
+    expect(response.trailers['x-run']).toBe(run)
+  }
 })
 
 describe('a response cut short is not stored', () => {
