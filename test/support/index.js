@@ -1,4 +1,5 @@
 module.exports = {
+  ...require('./checkout'),
   ...require('./cleanup'),
   ...require('./instances'),
   ...require('./postgres'),

@@ -31,8 +31,8 @@ async function countCommands(redis, work) {
 }
 
 /** Three masters, each with `replicas` replicas. Connect with `connect(cluster.place)`. */
-async function startCluster({ replicas = 0 } = {}) {
-  const settings = `--cluster-enabled yes --cluster-node-timeout ${replicas ? 1500 : 15_000}
+async function startCluster({ replicas = 0, nodeTimeout = replicas ? 1500 : 15_000 } = {}) {
+  const settings = `--cluster-enabled yes --cluster-node-timeout ${nodeTimeout}
     --cluster-require-full-coverage no --repl-diskless-sync-delay 0`.split(/\s+/)
   const start = async () => {
     // The nodes talk to each other on a port 10,000 above their own.
@@ -65,4 +65,25 @@ async function startCluster({ replicas = 0 } = {}) {
   return { nodes, masters, place: { cluster: masters.map(({ host, port }) => ({ host, port })) } }
 }
 
-module.exports = { connect, countCommands, plainClient, startCluster, startRedis }
+/** Moves a slot between two masters as a resharding does. `halfway` runs while its keys lie on both. */
+async function moveSlot(slot, from, to, halfway) {
+  await to.admin.cluster('SETSLOT', slot, 'IMPORTING', from.id)
+  await from.admin.cluster('SETSLOT', slot, 'MIGRATING', to.id)
+  const moveKeys = async (count) => {
+    const keys = await from.admin.cluster('GETKEYSINSLOT', slot, count)
+    if (keys.length) await from.admin.call('MIGRATE', to.host, to.port, '', 0, 5000, 'REPLACE', 'KEYS', ...keys)
+    return keys.length
+  }
+  await moveKeys(1)
+  await halfway?.()
+  while (await moveKeys(100));
+  for (const { admin } of [to, from]) await admin.cluster('SETSLOT', slot, 'NODE', to.id)
+}
+
+/** The node that serves a slot, in the view of the first node. */
+async function ownerOf(slot, nodes) {
+  const [, , [, port]] = (await nodes[0].admin.cluster('SLOTS')).find(([first, last]) => first <= slot && slot <= last)
+  return nodes.find((node) => node.port === port)
+}
+
+module.exports = { connect, countCommands, moveSlot, ownerOf, plainClient, startCluster, startRedis }

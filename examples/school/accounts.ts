@@ -1,0 +1,82 @@
+import { createHash, randomBytes } from 'node:crypto'
+import { type Request, type RequestHandler, Router } from 'express'
+import { rateLimit, type session } from 'express-redis-kit'
+import type { Redis } from 'ioredis'
+import type { Pool } from 'pg'
+
+declare module 'express-redis-kit' {
+  interface SessionData {
+    user: { id: number; email: string }
+  }
+}
+
+const digest = (token: unknown) => createHash('sha256').update(String(token)).digest()
+
+/** One mailbox is one key, however it is typed. */
+const emailOf = (req: Request): string => req.body.email.trim().toLowerCase()
+
+const requireEmail: RequestHandler = (req, res, next) => {
+  const email: unknown = req.body?.email
+  if (typeof email === 'string' && /^[!-?A-~]{1,64}@[\w.-]{1,189}$/.test(email.trim())) next()
+  else res.status(400).json({ error: 'Give an email address, such as ada@example.com.' })
+}
+
+function signedIn(req: Request): { id: number; email: string } {
+  if (req.session.user) return req.session.user
+  throw Object.assign(new Error('Sign in first.'), { status: 401 })
+}
+
+export function accounts(redis: Redis, pool: Pool, sessions: ReturnType<typeof session>): Router {
+  const router = Router()
+
+  const linkLimit = rateLimit({
+    redis,
+    name: 'magic-link',
+    algorithm: 'sliding-log',
+    onOutage: 'deny',
+    message: { error: 'Too many sign-in links. Try again later.' },
+    limits: [
+      { name: 'email', limit: 10, window: '1h', keyGenerator: emailOf },
+      { name: 'address', limit: 30, window: '1h' },
+    ],
+  })
+
+  router.post('/magic-link', requireEmail, linkLimit, async (req, res) => {
+    const token = randomBytes(24).toString('base64url')
+    await pool.query(`INSERT INTO school.links VALUES ($1, $2, now() + interval '15 minutes')`, [
+      digest(token),
+      emailOf(req),
+    ])
+    // A real school would mail this.
+    res.json({ link: `/magic-link/${token}` })
+  })
+
+  router.get('/magic-link/:token', sessions, async (req, res) => {
+    const { rows } = await pool.query(
+      `WITH link AS (DELETE FROM school.links WHERE digest = $1 RETURNING *)
+       INSERT INTO school.students (email) SELECT email FROM link WHERE expires > now()
+       ON CONFLICT (email) DO UPDATE SET email = excluded.email RETURNING id, email`,
+      [digest(req.params.token)],
+    )
+    if (!rows[0]) return void res.status(410).json({ error: 'This link is used or has expired.' })
+    req.session.user = rows[0]
+    res.redirect('/')
+  })
+
+  router.get('/me', sessions, async (req, res) => {
+    const { id, email } = signedIn(req)
+    res.json({ email, devices: await sessions.list(id) })
+  })
+
+  router.post('/logout', sessions, async (req, res) => {
+    await req.session.destroy()
+    res.sendStatus(204)
+  })
+
+  router.post('/logout-everywhere', sessions, async (req, res) => {
+    await sessions.logoutAll(signedIn(req).id)
+    res.sendStatus(204)
+  })
+
+  return router
+}

@@ -1,0 +1,35 @@
+import { installOutbox } from 'express-redis-kit/postgres'
+import type { Pool } from 'pg'
+
+const TITLES = [
+  'Strings and expiry',
+  'Lists as queues',
+  'Sorted sets',
+  'Counting with HyperLogLog',
+  'Atomic scripts',
+  'Cache-aside',
+  'Stampedes',
+  'Invalidation',
+  'Token buckets',
+  'Sessions',
+  'Replication',
+  'Cluster and hash slots',
+]
+
+/** Creates what is missing, in a schema of the school's own. */
+export async function prepareDatabase(pool: Pool): Promise<void> {
+  await pool.query(`
+    CREATE SCHEMA IF NOT EXISTS school;
+    CREATE TABLE IF NOT EXISTS school.students (id serial PRIMARY KEY, email text UNIQUE NOT NULL);
+    CREATE TABLE IF NOT EXISTS school.links (digest bytea PRIMARY KEY, email text NOT NULL, expires timestamptz NOT NULL);
+    CREATE TABLE IF NOT EXISTS school.lessons (id integer PRIMARY KEY, title text NOT NULL);
+    CREATE TABLE IF NOT EXISTS school.study_time (lesson_id integer PRIMARY KEY, seconds bigint NOT NULL);
+    CREATE TABLE IF NOT EXISTS school.study_batches (id text PRIMARY KEY)`)
+  await pool.query(
+    `INSERT INTO school.lessons SELECT id, title FROM unnest($1::text[]) WITH ORDINALITY AS seed (title, id)
+     ON CONFLICT DO NOTHING`,
+    [TITLES],
+  )
+  // From here on a change to a lesson invalidates these tags, whoever makes it.
+  await installOutbox(pool, { 'school.lessons': ['lesson:{id}', 'lessons'] })
+}

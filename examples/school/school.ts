@@ -1,0 +1,37 @@
+import express, { type ErrorRequestHandler, type Router } from 'express'
+import { createCache, rateLimit, session } from 'express-redis-kit'
+import { invalidateFromPostgres } from 'express-redis-kit/postgres'
+import type { Redis } from 'ioredis'
+import type { Pool } from 'pg'
+import { accounts } from './accounts'
+import { prepareDatabase } from './database'
+import { lessons } from './lessons'
+import { study } from './study'
+
+const answerError: ErrorRequestHandler = (error, _req, res, _next) => {
+  const status = error.code === 'ERK_REDIS_UNAVAILABLE' ? 503 : (error.status ?? 500)
+  if (status === 500) console.error(error)
+  res.status(status).json({ error: status < 500 ? error.message : 'The school cannot answer right now.' })
+}
+
+/** A small online school. Run as many instances of it as you like. */
+export async function openSchool(
+  redis: Redis,
+  pool: Pool,
+  secret: string,
+): Promise<{ router: Router; close(): Promise<void> }> {
+  await prepareDatabase(pool)
+  const sessions = session({ redis, secret, name: 'school.sid', idleTimeout: '30m', maxPerUser: 5 })
+  const cache = createCache({ redis })
+  const relay = await invalidateFromPostgres({ pool, cache })
+  const studying = study({ redis, pool, cache, sessions })
+
+  const router = express.Router()
+  router.use(rateLimit({ redis, name: 'school', limit: 3000, window: '1m' }), express.json())
+  router.use(accounts(redis, pool, sessions), lessons(pool, cache), studying.router, answerError)
+
+  const close = async () => {
+    await Promise.allSettled([relay.stop(), studying.stop()])
+  }
+  return { router, close }
+}

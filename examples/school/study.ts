@@ -1,0 +1,64 @@
+import { Router } from 'express'
+import { type createCache, type session, uniqueCounter, writeBehind } from 'express-redis-kit'
+import type { Redis } from 'ioredis'
+import type { Pool } from 'pg'
+
+interface Parts {
+  redis: Redis
+  pool: Pool
+  cache: ReturnType<typeof createCache>
+  sessions: ReturnType<typeof session>
+}
+
+/** Who studies what, and for how long. No request here writes to Postgres. */
+export function study({ redis, pool, cache, sessions }: Parts): { router: Router; stop(): Promise<void> } {
+  const visitors = uniqueCounter({ redis, name: 'visitors' })
+
+  // A batch can be offered twice. Its id goes in with its counts, so the second time adds nothing.
+  const time = writeBehind({
+    redis,
+    name: 'study-time',
+    every: '2s',
+    flush: async ({ id, counts }) => {
+      await pool.query(
+        `WITH batch AS (INSERT INTO school.study_batches VALUES ($1) ON CONFLICT DO NOTHING RETURNING id)
+         INSERT INTO school.study_time AS total
+         SELECT lesson_id, seconds FROM batch, unnest($2::integer[], $3::bigint[]) AS counts (lesson_id, seconds)
+         ON CONFLICT (lesson_id) DO UPDATE SET seconds = total.seconds + excluded.seconds`,
+        [id, [...counts.keys()], [...counts.values()]],
+      )
+    },
+  })
+
+  const loadTopTen = async () => {
+    const { rows } = await pool.query<{ id: number; title: string; seconds: number }>(
+      `SELECT id, title, seconds::float FROM school.lessons JOIN school.study_time ON lesson_id = id
+       ORDER BY seconds DESC, id LIMIT 10`,
+    )
+    return Promise.all(rows.map(async (row) => ({ ...row, visitors: await visitors.count(`${row.id}`) })))
+  }
+  const refresher = cache.keepFresh('top-ten', loadTopTen, { every: '2s' })
+
+  const router = Router()
+
+  router.post('/study', sessions, async (req, res) => {
+    const { lesson, seconds } = req.body ?? {}
+    const within = (value: number, most: number) => Number.isInteger(value) && value >= 1 && value <= most
+    if (!within(lesson, 1e9) || !within(seconds, 3600)) {
+      return void res.status(400).json({ error: "Give a lesson's id, and from 1 to 3600 seconds." })
+    }
+    const visitor = req.session.user?.email ?? `${req.ip}`
+    await Promise.all([time.add(`${lesson}`, seconds), visitors.add(`${lesson}`, visitor)])
+    res.sendStatus(204)
+  })
+
+  router.get('/top-ten', async (_req, res) => {
+    res.json(await cache.getOrLoad('top-ten', loadTopTen, { ttl: '2s' }))
+  })
+
+  const stop = async () => {
+    await refresher.stop()
+    await time.stop()
+  }
+  return { router, stop }
+}

@@ -1,0 +1,95 @@
+const { randomUUID } = require('node:crypto')
+const { setTimeout: sleep } = require('node:timers/promises')
+const express = require('express')
+const { createCache, rateLimit, responseCache, session } = require('express-redis-kit')
+
+const ALGORITHMS = ['fixed-window', 'sliding-log', 'sliding-counter', 'token-bucket']
+const LIMIT = 20
+
+/** Milliseconds on a clock that all processes of a machine share. */
+const clock = () => Number(process.hrtime.bigint() / 1000n) / 1000
+
+/** An app with every middleware, for the fault, topology and soak tests. `?wait=ms` slows a handler or a loader. */
+function kitApp(common, sessionOptions) {
+  const app = express()
+  const route = (method, path, ...handlers) => {
+    const answer = handlers.pop()
+    app[method](path, ...handlers, (req, res, next) => {
+      void Promise.resolve(answer(req)).then((body) => res.json(body ?? {}), next)
+    })
+  }
+  const pause = (req) => req.query.wait && sleep(Number(req.query.wait))
+
+  const sessions = session({ ...common, secret: 'a secret that only the tests know', ...sessionOptions })
+  route('post', '/sign-in/:user', sessions, (req) => {
+    req.session.userId = req.params.user
+  })
+  route('get', '/me', sessions, (req) => ({ user: req.session.userId }))
+  route('post', '/note', sessions, async (req) => {
+    const user = req.session.userId
+    await pause(req)
+    if (user) req.session.note = randomUUID()
+    return { user }
+  })
+  route('post', '/logout', sessions, (req) => req.session.destroy())
+  route('post', '/logout-all/:user', (req) => sessions.logoutAll(req.params.user).then(() => ({})))
+
+  // No allowance comes back while a test runs.
+  const rule = { window: '100d', limit: LIMIT, keyGenerator: (req) => req.params.key }
+  const cost = (req) => Number(req.query.cost ?? 1)
+  for (const algorithm of ALGORITHMS) {
+    const limit = rateLimit({ ...common, ...rule, name: algorithm, algorithm, cost, onOutage: 'deny' })
+    route('get', `/limit/${algorithm}/:key`, limit, () => {})
+  }
+  const limits = [
+    { ...rule, name: 'tight' },
+    { ...rule, name: 'loose', limit: LIMIT + 5 },
+  ]
+  const stacked = rateLimit({ ...common, name: 'stacked', limits, cost, onOutage: 'deny' })
+  route('get', '/limit/stacked/:key', stacked, () => {})
+  for (const onOutage of ['local', 'allow', 'deny']) {
+    route(
+      'get',
+      `/outage/${onOutage}/:key`,
+      rateLimit({ ...common, ...rule, limit: 2, name: onOutage, onOutage }),
+      () => {},
+    )
+  }
+
+  const load = async (req) => {
+    const value = { load: randomUUID(), began: clock() }
+    await pause(req)
+    return value
+  }
+  const cache = createCache(common)
+  const local = createCache({ ...common, local: true })
+  const tags = (req) => [`tag:${req.params.key}`]
+  const pages = responseCache({ cache, ttl: '1h', tags })
+  const ttl = '1h'
+  const keyOf = (kind, req) => `${kind}:${req.params.key}`
+  route('get', '/cached/value/:key', (req) =>
+    cache.getOrLoad(keyOf('value', req), () => load(req), { ttl, tags: tags(req) }),
+  )
+  route('get', '/cached/late/:key', (req) =>
+    cache.getOrLoad(keyOf('late', req), () => load(req), { ttl, tags: () => tags(req) }),
+  )
+  route('get', '/cached/local/:key', (req) =>
+    local.getOrLoad(keyOf('local', req), () => load(req), { ttl, tags: tags(req) }),
+  )
+  route('get', '/cached/page/:key', pages, load)
+  route('post', '/invalidate/:kind/:key/by/:means', async (req) => {
+    const { kind, key, means } = req.params
+    const owner = kind === 'local' ? local : cache
+    if (means === 'clear') await owner.clear()
+    else if (means === 'tag') await owner.invalidateTags(tags(req))
+    else if (kind === 'page') await pages.purge(`/cached/page/${key}`)
+    else await owner.invalidate(keyOf(kind, req))
+  })
+
+  app.use((error, _req, res, _next) =>
+    res.status(error.status ?? 500).json({ code: error.code, message: error.message }),
+  )
+  return app
+}
+
+module.exports = { ALGORITHMS, clock, kitApp, LIMIT }
