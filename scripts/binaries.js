@@ -14,9 +14,12 @@ function openToAll(folder) {
 /** Postgres will not run as root, and another user cannot run a program that lies in a private folder of root's. */
 const condaFolder = asRoot && !openToAll(checkout) ? '/var/cache/express-redis-kit' : path.join(checkout, '.servers')
 
-const SERVERS = [
+const FROM_CONDA_FORGE = ['-y', '-q', '--override-channels', '-c', 'conda-forge']
+
+const PROGRAMS = [
   { name: 'Redis', program: 'redis-server', conda: 'redis-server', brew: 'redis', apt: 'redis-server' },
   { name: 'Postgres', program: 'initdb', conda: 'postgresql', brew: 'postgresql@17', apt: 'postgresql' },
+  { name: 'wrk', program: 'wrk', conda: 'wrk', brew: 'wrk', apt: 'wrk' },
 ]
 
 /** Debian and Homebrew keep Postgres off the PATH. */
@@ -35,19 +38,18 @@ function find(program) {
     .find((file) => fs.existsSync(file))
 }
 
-/** Installs those of the named servers that the machine lacks. @param {string[]} names */
-function installServers(names) {
-  const missing = () => SERVERS.filter(({ name, program }) => names.includes(name) && !find(program))
+/** Installs those of the named programs that the machine lacks. @param {string[]} names */
+function install(names) {
+  const missing = () => PROGRAMS.filter(({ name, program }) => names.includes(name) && !find(program))
   /** @param {'name' | 'conda' | 'brew' | 'apt'} field */
-  const list = (field) => missing().map((server) => server[field])
+  const list = (field) => missing().map((program) => program[field])
   if (missing().length === 0) return
 
   const verb = fs.existsSync(path.join(condaFolder, 'conda-meta')) ? 'install' : 'create'
-  const conda = ['micromamba', verb, '-y', '-q', '-p', condaFolder, '--override-channels', '-c', 'conda-forge']
   const sudo = asRoot ? [] : ['sudo', '-n']
   const apt = [...sudo, 'env', 'DEBIAN_FRONTEND=noninteractive', 'apt-get', '-qq']
   const installers = {
-    micromamba: [[...conda, ...list('conda')]],
+    micromamba: [['micromamba', verb, '-p', condaFolder, ...FROM_CONDA_FORGE, ...list('conda')]],
     brew: [['brew', 'install', ...list('brew')]],
     'apt-get': [
       [...apt, 'update'],
@@ -67,4 +69,15 @@ function installServers(names) {
   throw new Error(`Could not install ${list('name').join(' and ')}. Run this, then try again:\n\n  ${command}\n`)
 }
 
-module.exports = { asRoot, find, installServers }
+/** The path of one version of a program, such as `node` of `nodejs=24`. @param {string} program @param {string} spec */
+function fromCondaForge(program, spec) {
+  const folder = path.join(checkout, '.matrix', spec.replace('=', '-'))
+  const file = path.join(folder, 'bin', program)
+  if (fs.existsSync(file)) return file
+  console.log(`Installing ${spec} from conda-forge…`)
+  spawnSync('micromamba', ['create', '-p', folder, ...FROM_CONDA_FORGE, spec], { stdio: 'inherit' })
+  if (!fs.existsSync(file)) throw new Error(`Could not install ${spec}. It takes micromamba.`)
+  return file
+}
+
+module.exports = { asRoot, find, fromCondaForge, install }

@@ -4,7 +4,7 @@ const { createHash } = require('node:crypto')
 const { once } = require('node:events')
 const fs = require('node:fs')
 const path = require('node:path')
-const { installServers } = require('./binaries')
+const { install } = require('./binaries')
 const { stopServers } = require('./servers')
 
 const checkout = path.join(__dirname, '..')
@@ -39,9 +39,9 @@ async function installPackages(folder = checkout) {
   fs.writeFileSync(stamp, digest)
 }
 
-/** @param {string[]} servers The servers to install if they are missing: 'Redis', 'Postgres'. */
-async function setUp(servers) {
-  installServers(servers)
+/** @param {string[]} programs What to install if it is missing: 'Redis', 'Postgres', 'wrk'. */
+async function setUp(programs) {
+  install(programs)
   await installPackages()
   console.log('Building…')
   await run([tool('tsc')])

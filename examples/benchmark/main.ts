@@ -1,0 +1,44 @@
+// Started by `npm run bench`, which provides the servers. Arguments: rounds, the chart's file, names of scenarios.
+import { writeFileSync } from 'node:fs'
+import { cpus } from 'node:os'
+import { Redis } from 'ioredis'
+import { pin } from './instance'
+import { measure } from './measure'
+import { chart, table } from './report'
+import { SCENARIOS } from './scenarios'
+
+/** The chart shows the usual traffic. The tables have the rest. */
+const CHARTED = ['all', 'session', 'limit', 'hit']
+
+async function main([rounds, chartFile = '', ...names]: string[]): Promise<void> {
+  const known = SCENARIOS.map(({ name }) => name)
+  const unknown = names.find((name) => !known.includes(name))
+  if (unknown) throw new Error(`No scenario is named ${unknown}. There are ${known.join(', ')}.`)
+  if (!(Number(rounds) >= 1)) throw new Error('--rounds must be a number from 1')
+
+  const redis = new Redis(process.env.REDIS_URL as string)
+  const info = await redis.info('server')
+  const field = (name: string) => info.match(new RegExp(`${name}:(\\S+)`))?.[1]
+  pin(Number(field('process_id')), 1)
+  pin(process.pid, 1)
+  console.log(`Node.js ${process.version}, Redis ${field('redis_version')}, ${cpus().length} × ${cpus()[0]?.model}`)
+
+  const sections = []
+  for (const scenario of SCENARIOS.filter(({ name }) => names.length === 0 || names.includes(name))) {
+    process.stderr.write(`\n${scenario.title} `)
+    const results = await measure(scenario, Number(rounds), redis)
+    console.log(`\n${table(results)}`)
+    if (CHARTED.includes(scenario.name)) sections.push({ title: scenario.title, results })
+  }
+  writeFileSync(
+    chartFile,
+    chart(`Requests per second as a multiple of bare Express, Node.js ${process.version}`, sections),
+  )
+  console.log(`\nThe chart is in ${chartFile}`)
+  await redis.quit()
+}
+
+main(process.argv.slice(2)).catch((error: Error) => {
+  console.error(`\n${error.message}`)
+  process.exit(1)
+})

@@ -1,0 +1,119 @@
+import assert from 'node:assert/strict'
+import type { Redis } from 'ioredis'
+import { Instance } from './instance'
+import type { Scenario } from './scenarios'
+
+const WARM_UP_SECONDS = 3
+
+/** The median of some rounds, and their lowest and highest. */
+export interface Spread {
+  median: number
+  least: number
+  most: number
+}
+
+export interface Result {
+  name: string
+  side: 'bare' | 'kit' | 'peer'
+  perSecond: number
+  toBare: Spread
+  toFastestPeer: Spread
+  p99Ms: number
+  redisMicroseconds: number
+  heapBytes: number
+  /** The mean bytes of each kind of key that the contender left in Redis. */
+  keyBytes: Map<string, number>
+}
+
+interface Run {
+  side: Result['side']
+  instance: Instance
+  sizes: Result['keyBytes']
+  /** How often the handler had run before the first round. */
+  loads: number
+  requests: number
+  rates: number[]
+  p99s: number[]
+  cpu: number[]
+}
+
+function spread(values: number[]): Spread {
+  const sorted = values.toSorted((a, b) => a - b)
+  const middle = sorted.slice((sorted.length - 1) >> 1, (sorted.length >> 1) + 1)
+  return { median: mean(middle), least: Math.min(...values), most: Math.max(...values) }
+}
+
+const mean = (values: number[]) => values.reduce((sum, value) => sum + value, 0) / values.length
+
+async function cpuSeconds(redis: Redis): Promise<number> {
+  const times = (await redis.info('cpu')).matchAll(/used_cpu_(?:sys|user):([\d.]+)/g)
+  return [...times].reduce((sum, [, seconds]) => sum + Number(seconds), 0)
+}
+
+async function keyBytes(redis: Redis, database: number): Promise<Map<string, number>> {
+  await redis.select(database)
+  const sizes = new Map<string, number[]>()
+  for (const key of (await redis.scan(0, 'COUNT', 1000))[1]) {
+    const kind = key.match(/^(erk:)?[a-z\d]*/i)?.[0] || 'url'
+    sizes.set(kind, [...(sizes.get(kind) ?? []), Number(await redis.memory('USAGE', key))])
+  }
+  return new Map([...sizes].map(([kind, bytes]) => [kind, mean(bytes)]))
+}
+
+/** Gives each contender one second in turn, round after round, so that a noisy moment touches one round's ratios. */
+export async function measure(scenario: Scenario, rounds: number, redis: Redis): Promise<Result[]> {
+  await redis.flushall()
+  const runs: Run[] = []
+  for (const [side, contenders] of [
+    ['bare', [{ name: 'bare Express' }]],
+    ['kit', scenario.kit],
+    ['peer', scenario.peers],
+  ] as const) {
+    for (const contender of contenders) {
+      const instance = new Instance(contender, scenario, runs.length)
+      await instance.prepare()
+      const sizes = await keyBytes(redis, instance.database)
+      await instance.burst(WARM_UP_SECONDS)
+      const { loads } = await instance.stats()
+      runs.push({ side, instance, sizes, loads, requests: 0, rates: [], p99s: [], cpu: [] })
+      process.stderr.write('+')
+    }
+  }
+
+  for (let round = 0; round < rounds; round++) {
+    for (const run of round % 2 ? runs.toReversed() : runs) {
+      const before = await cpuSeconds(redis)
+      const { requests, seconds, p99Ms } = await run.instance.burst(1)
+      run.cpu.push((((await cpuSeconds(redis)) - before) * 1e6) / requests)
+      run.rates.push(requests / seconds)
+      run.p99s.push(p99Ms)
+      run.requests += requests
+    }
+    process.stderr.write('.')
+  }
+
+  const rate = (run: Run) => spread(run.rates).median
+  const [bare] = runs
+  const [fastestPeer] = runs.filter(({ side }) => side === 'peer').sort((a, b) => rate(b) - rate(a))
+  const results: Result[] = []
+  for (const run of runs) {
+    const { contender } = run.instance
+    const { loads, heapBytes } = await run.instance.stats()
+    await run.instance.stop()
+    if (contender.cache && !scenario.misses) assert.equal(loads, run.loads, `${contender.name} did not always hit`)
+    else assert(loads - run.loads >= run.requests, `${contender.name} skipped the handler`)
+    const ratioTo = (other = run) => spread(run.rates.map((value, round) => value / Number(other.rates[round])))
+    results.push({
+      name: contender.name,
+      side: run.side,
+      perSecond: rate(run),
+      toBare: ratioTo(bare),
+      toFastestPeer: ratioTo(fastestPeer),
+      p99Ms: spread(run.p99s).median,
+      redisMicroseconds: spread(run.cpu).median,
+      heapBytes,
+      keyBytes: run.sizes,
+    })
+  }
+  return results
+}

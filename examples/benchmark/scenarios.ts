@@ -1,0 +1,76 @@
+import type { Stack } from './parts'
+
+export interface Contender extends Stack {
+  name: string
+}
+
+export interface Scenario {
+  name: string
+  title: string
+  /** Each is compared with bare Express, and with the fastest of the peers. */
+  kit: Contender[]
+  peers: Contender[]
+  /** Each user asks for a URL of their own. */
+  users: number
+  connections: number
+  bodyBytes: number
+  /** Whether each request changes its session. */
+  writes?: boolean
+  /** Whether each request asks for a URL that nobody has asked for. */
+  misses?: boolean
+}
+
+const usual = { users: 300, connections: 64, bodyBytes: 1000 }
+const kit: Contender = { name: 'kit', session: 'kit session', limit: 'kit limit', cache: 'kit cache' }
+const fastestPeers: Contender = {
+  name: 'connect-redis + rate-limiter-flexible + BentoCache',
+  session: 'connect-redis',
+  limit: 'rate-limiter-flexible',
+  cache: 'BentoCache',
+}
+const commonPeers: Contender = {
+  name: 'connect-redis + express-rate-limit + apicache',
+  session: 'connect-redis',
+  limit: 'express-rate-limit',
+  cache: 'apicache',
+}
+const allThree = { ...usual, kit: [kit], peers: [fastestPeers] }
+
+function alone<Part extends keyof Stack>(part: Part, ...names: NonNullable<Stack[Part]>[]): Contender[] {
+  return names.map((name) => ({ name, [part]: name }))
+}
+
+const sessions = { ...usual, kit: alone('session', 'kit session'), peers: alone('session', 'connect-redis') }
+const caches = { ...usual, kit: alone('cache', 'kit cache'), peers: alone('cache', 'BentoCache', 'apicache') }
+
+export const SCENARIOS: Scenario[] = [
+  {
+    ...usual,
+    name: 'all',
+    title: 'Session, limit and cache hit',
+    kit: [kit, { ...kit, name: 'kit, local tier on', cache: 'kit local cache' }],
+    peers: [fastestPeers, commonPeers],
+  },
+  {
+    ...sessions,
+    name: 'session',
+    title: 'Session read',
+    peers: alone('session', 'connect-redis', 'connect-pg-simple'),
+  },
+  {
+    ...usual,
+    name: 'limit',
+    title: 'Limit',
+    kit: [
+      { name: 'kit sliding-counter', limit: 'kit limit' },
+      ...alone('limit', 'kit fixed-window', 'kit sliding-log', 'kit token-bucket'),
+    ],
+    peers: alone('limit', 'rate-limiter-flexible', 'express-rate-limit'),
+  },
+  { ...caches, name: 'hit', title: 'Cache hit', kit: alone('cache', 'kit cache', 'kit local cache') },
+  { ...sessions, name: 'write', title: 'Session write', writes: true },
+  { ...caches, name: 'miss', title: 'Cache miss', misses: true },
+  { ...allThree, name: 'single', title: 'All three, one connection', connections: 1 },
+  { ...allThree, name: 'many', title: 'All three, 100,000 users and URLs', users: 100_000 },
+  { ...allThree, name: 'large', title: 'All three, 100 kB body', bodyBytes: 100_000 },
+]

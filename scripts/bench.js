@@ -1,0 +1,25 @@
+// npm run bench -- [--node 24] [--rounds 7] [--chart file.svg] [scenario ...]
+const path = require('node:path')
+const { parseArgs } = require('node:util')
+const { find, fromCondaForge } = require('./binaries')
+const { startPostgres, startRedis } = require('./servers')
+const { installPackages, main, run, setUp } = require('./set-up')
+
+main(async () => {
+  const { values, positionals } = parseArgs({
+    allowPositionals: true,
+    options: {
+      node: { type: 'string', default: find('micromamba') && '24' },
+      rounds: { type: 'string', default: '7' },
+      chart: { type: 'string', default: 'build/benchmark.svg' },
+    },
+  })
+  await setUp(['Redis', 'Postgres', 'wrk'])
+  await installPackages(path.join(__dirname, '..', 'examples', 'benchmark', 'peers'))
+  const ownNode = !values.node || process.version.startsWith(`v${values.node}.`)
+  const node = ownNode ? process.execPath : fromCondaForge('node', `nodejs=${values.node}`)
+
+  const [redis, postgres] = await Promise.all([startRedis(), startPostgres()])
+  const env = { ...process.env, REDIS_URL: redis.url, DATABASE_URL: postgres.url, WRK: find('wrk') }
+  await run([node, 'build/benchmark/main.js', values.rounds, values.chart, ...positionals], { env })
+})
