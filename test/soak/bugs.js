@@ -1,0 +1,15 @@
+/** A bug for each promise: a file of the built package, a piece of it, and what replaces that piece. */
+const BUGS = {
+  // The device list is not consulted.
+  1: ['session/devices.js', 'if not created then return false end', 'if not created then return 1 end'],
+  // One unit too many fits.
+  2: ['rate-limit/redis-meters.js', 'meter.capacity - meter.used)', 'meter.capacity - meter.used + 1)'],
+  // A load stores its value although an invalidation voided its lease.
+  3: ['cache/leases.js', 'if holder(KEYS[2]) ~= ARGV[1] then return false end', ''],
+  // Everybody gets the lease.
+  4: ['cache/leases.js', 'then return token end', 'then end'],
+  // The deadline passes unnoticed.
+  5: ['redis/deadline.js', 'reject(new Timeout(', 'void (new Timeout('],
+}
+
+module.exports = { BUGS }

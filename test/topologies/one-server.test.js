@@ -1,0 +1,41 @@
+const { execFileSync } = require('node:child_process')
+const fs = require('node:fs')
+const path = require('node:path')
+const { connect, emptyFolder, plainClient, startRedis } = require('../support')
+const { expectEveryPartToWork, twoInstances } = require('./every-part')
+
+test('every part works over TLS', async () => {
+  const folder = emptyFolder()
+  const [key, certificate] = ['key.pem', 'certificate.pem'].map((name) => path.join(folder, name))
+  const selfSigned = 'req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1'
+  execFileSync('openssl', [...selfSigned.split(' '), '-keyout', key, '-out', certificate], { stdio: 'pipe' })
+  const files = ['--tls-cert-file', certificate, '--tls-key-file', key, '--tls-auth-clients', 'no']
+  const { port } = await startRedis({ args: (port) => ['--port', '0', '--tls-port', `${port}`, ...files] })
+
+  const tls = { ca: fs.readFileSync(certificate) }
+  await expectEveryPartToWork(await twoInstances(() => connect(`rediss://127.0.0.1:${port}`, { tls })))
+})
+
+test('every part works for the ACL user that the manual describes', async () => {
+  const manual = fs.readFileSync(path.join(__dirname, '../../docs/operations.md'), 'utf8')
+  const rules = manual
+    .match(/^ACL SETUSER app (.*?)```/ms)[1]
+    .trim()
+    .split(/\s+/)
+  const server = await startRedis()
+  const admin = plainClient(server.url)
+  await admin.acl('SETUSER', 'app', ...rules)
+
+  await expectEveryPartToWork(await twoInstances(() => connect(server.url, { username: 'app', password: 'password' })))
+  expect(await admin.acl('LOG')).toEqual([])
+})
+
+test("every part works on the user's own client, and keeps to its keyPrefix and database", async () => {
+  const { url } = await startRedis()
+  await expectEveryPartToWork(await twoInstances(() => plainClient(url, { keyPrefix: 'app:', db: 3 })))
+
+  const admin = plainClient(url, { db: 3 })
+  const keys = await admin.keys('*')
+  expect(keys.length).toBeGreaterThan(10)
+  expect(keys.filter((key) => !key.startsWith('app:erk:'))).toEqual([])
+})

@@ -1,0 +1,63 @@
+const { randomUUID } = require('node:crypto')
+const request = require('supertest')
+const { connect, plainClient, startRedis, until } = require('../support')
+const { expectEveryPartToWork, signIn, twoInstances, whoIs } = require('./every-part')
+
+async function startSentinel() {
+  const master = await startRedis({ args: ['--repl-diskless-sync-delay', '0'] })
+  const replica = await startRedis({ args: ['--replicaof', master.host, `${master.port}`] })
+  const replicaAdmin = plainClient(replica.url)
+  await until(async () => /link_status:up/.test(await replicaAdmin.info('replication')))
+  const config = `sentinel monitor main ${master.host} ${master.port} 1
+    sentinel down-after-milliseconds main 2000
+    sentinel failover-timeout main 3000`
+  const { url, host, port } = await startRedis({ config, args: ['--sentinel'] })
+  const sentinel = plainClient(url, { enableReadyCheck: false })
+  await until(async () => (await sentinel.call('SENTINEL', 'REPLICAS', 'main'))[0].includes('ok'))
+  return { master, replica, replicaAdmin, sentinel, place: { sentinels: [{ host, port }], name: 'main' } }
+}
+
+const FAILOVERS = {
+  'the master dies': ({ master }) => master.stop(),
+  'an operator asks for one': ({ sentinel }) => until(() => sentinel.call('SENTINEL', 'FAILOVER', 'main')),
+}
+
+test.each(Object.keys(FAILOVERS))('every part follows a failover when %s, and logouts hold', async (cause) => {
+  const servers = await startSentinel()
+  const instances = await twoInstances(() => connect(servers.place))
+  const careful = await twoInstances(() => connect(servers.place), { waitForReplicas: 1 })
+  await expectEveryPartToWork(instances)
+  const [stays, leaves] = [await signIn(careful.a, 'ada'), await signIn(careful.a, 'bob')]
+  await request(careful.a).post('/logout-all/bob').expect(200)
+
+  await FAILOVERS[cause](servers)
+  for (const url of [instances.a, instances.b]) {
+    await until(async () => {
+      const key = randomUUID()
+      await request(url).get(`/outage/deny/${key}`).expect(200)
+      const onNewMaster = await servers.replicaAdmin.keys(`*${key}*`)
+      return onNewMaster.length && /role:master/.test(await servers.replicaAdmin.info('replication'))
+    }, 40_000)
+  }
+  await whoIs(instances.a, stays).expect(200, { user: 'ada' })
+  await whoIs(instances.a, leaves).expect(200, {})
+  await expectEveryPartToWork(instances)
+})
+
+test('a logout that waits for a lagging replica stalls no other request, and says when it is unconfirmed', async () => {
+  const { place, master, replica } = await startSentinel()
+  const { a } = await twoInstances(() => connect(place), { waitForReplicas: 1 })
+  const admin = plainClient(master.url)
+  const cookie = await signIn(a, 'ada')
+  replica.child.kill('SIGSTOP')
+
+  const waiting = async () => /blocked_clients:1/.test(await admin.info('clients'))
+  const logout = request(a).post('/logout-all/bob').then()
+  await until(waiting)
+  await whoIs(a, cookie).expect(200, { user: 'ada' })
+  expect(await waiting()).toBe(true)
+  expect((await logout).body.code).toBe('ERK_NOT_REPLICATED')
+
+  replica.child.kill('SIGCONT')
+  await until(() => request(a).post('/logout-all/bob').expect(200))
+})
