@@ -1,5 +1,5 @@
 module.exports = {
-  roots: ['<rootDir>/test'],
+  roots: ['<rootDir>/test', '<rootDir>/examples/recipes'],
   transform: {},
   setupFilesAfterEnv: ['<rootDir>/test/support/setup.js'],
   testTimeout: 60_000,
