@@ -56,8 +56,8 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
   const running = () => !stopped && !pool.ending
 
   /**
-   * Each pass starts from the lowest id, because ids are not committed in order. It locks nothing: relays may repeat each
-   * other's work, which is harmless, and one that hangs holds up no other.
+   * Each pass starts from the lowest id, because ids are not committed in order. It locks nothing: relays may repeat
+   * each other's work, which is harmless, and one that hangs holds up no other.
    */
   async function drain(): Promise<void> {
     let afterId = '0'
