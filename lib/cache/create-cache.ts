@@ -78,7 +78,7 @@ export function createCache(options: CacheOptions): Cache {
       const names = new Set(readNames(tags, 'invalidateTags() tags'))
       if (names.size) await store.invalidateTags(store.tags.keys([...names]))
     },
-    clear: () => store.invalidateKnownTags([store.tags.all]),
+    clear: () => store.invalidateKnownTags(store.tags.all),
   }
   internals.set(cache, { store, settings })
   return cache

@@ -67,14 +67,15 @@ export class Entries {
 
   async #ask(key: string, named: string[]): Promise<Look> {
     const { tags } = this
-    const expected = [tags.all, ...named, ...this.hintsFor(key)]
+    const all = tags.allFor(key)
+    const expected = [all, ...named, ...this.hintsFor(key)]
     const [found, ...tokens] = await Promise.all([this.#read(key), ...expected.map((tag) => tags.read(tag))])
     const { entry, version } = found
     if (!entry) return found
     // A token that was read beside the entry may be older than the entry, so only a later read can condemn it.
     const doubtful = [...entry.stamp].filter(([tag, token]) => tokens[expected.indexOf(tag)] !== token)
     if (doubtful.length === 0) return found
-    const unnamed = [...entry.stamp.keys()].filter((tag) => tag !== tags.all && !named.includes(tag))
+    const unnamed = [...entry.stamp.keys()].filter((tag) => tag !== all && !named.includes(tag))
     this.hint(key, unnamed)
     const checks = Promise.all(doubtful.map(async ([tag, token]) => (await tags.read(tag)) === token))
     const checked = checks.then((valid) => (valid.includes(false) ? { version } : found), this.#report)

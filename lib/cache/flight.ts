@@ -90,7 +90,7 @@ export class Flight {
   async #stampFor(late: string[]): Promise<Stamp | undefined> {
     const { tags } = this.entries
     this.entries.hint(this.job.place.key, late)
-    const wanted = [tags.all, ...this.job.tags, ...late]
+    const wanted = [...tags.all, ...this.job.tags, ...late]
     const stamp = new Map([...this.stamp].filter(([tag]) => wanted.includes(tag)))
     const unforeseen = late.filter((tag) => !stamp.has(tag))
     if (unforeseen.length === 0) return stamp

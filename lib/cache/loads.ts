@@ -101,8 +101,9 @@ export class Loads {
   }
 
   #tagsOf({ place, tags, lateTags }: Job): Set<string> {
-    const { all, epoch } = this.entries.tags
-    return new Set([all, ...tags, ...(lateTags ? [epoch, ...this.entries.hintsFor(place.key)] : [])])
+    const { entries } = this
+    const late = lateTags ? [entries.tags.epoch, ...entries.hintsFor(place.key)] : []
+    return new Set([entries.tags.allFor(place.key), ...tags, ...late])
   }
 
   #watch(lease: Lease): Promise<undefined> {

@@ -39,8 +39,8 @@ const remove = defineScript(`redis.call('UNLINK', KEYS[1])`)
  * never returns, so whatever removes one (an invalidation, expiry or eviction) can only cause misses.
  */
 export class Tags {
-  /** The tag that every entry carries. */
-  readonly all: string
+  /** Every entry carries one of these. They are many so that on Cluster no shard depends on another for its hits. */
+  readonly all: [string, ...string[]]
   /** Stands in for the tags that a load will name when it ends. Every invalidation by tag removes it first. */
   readonly epoch: string
   readonly #reads: SharedCalls<string | null>
@@ -51,11 +51,16 @@ export class Tags {
     readonly link: Link,
     readonly local: LocalTier | undefined,
   ) {
-    this.all = link.key(KIND.tag, 'all', 'entries')
+    this.all = Array.from({ length: 64 }, (_, index) => link.key(KIND.tag, `${index}`, 'all')) as typeof this.all
     this.epoch = link.key(KIND.epoch, 'tags')
     this.#reads = new SharedCalls(link)
     this.#holds = new SharedCalls(link)
     this.#prolongings = new SharedCalls(link)
+  }
+
+  /** The one of `all` for an entry. */
+  allFor(key: string): string {
+    return this.link.nearest(this.all, key)
   }
 
   /** The keys of the user's tags. */

@@ -6,7 +6,7 @@ import { Connection } from './connection'
 import { keyPart, readPrefix } from './keys'
 import { waitForReplicas } from './replicas'
 import type { Argument, Script } from './script'
-import { type Client, keyOnEachShard } from './topology'
+import { type Client, keyOnEachShard, nearest } from './topology'
 import { Tracking, type TrackingListener } from './tracking'
 
 /** The options that every part takes. */
@@ -107,6 +107,11 @@ export class Link {
   track(kinds: string[], listener: TrackingListener): Tracking {
     const prefixes = kinds.map((kind) => `${this.prefix}${kind}:`)
     return new Tracking(Connection.of(this.#redis).client, prefixes, listener, this.report)
+  }
+
+  /** One of `candidates` that lies on the same server as `key`, or else the first. */
+  nearest(candidates: [string, ...string[]], key: string): string {
+    return nearest(Connection.of(this.#redis).client, candidates, key)
   }
 
   /** Tells the user of a failure that the part absorbs. Never throws. */

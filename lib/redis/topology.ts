@@ -27,6 +27,11 @@ export function masterOf(client: Client, key: string): Redis | undefined {
   return mastersOf(client).find(({ options }) => `${options.host}:${options.port}` === shard)
 }
 
+export function nearest(client: Client, candidates: [string, ...string[]], key: string): string {
+  const shard = shardOf(client, slotOf(client, key))
+  return candidates.find((candidate) => shardOf(client, slotOf(client, candidate)) === shard) ?? candidates[0]
+}
+
 /** Enough numbered keys to hit a shard that has a single slot. */
 const MOST_TRIES = 200_000
 

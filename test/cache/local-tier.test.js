@@ -34,7 +34,7 @@ test('a local hit sends nothing', async () => {
 test.each([
   ['a tag', () => removeTag(world.redis)],
   ['the entry', async () => world.redis.del(await world.keys('c1'))],
-  ['the token of clear', () => world.redis.del(`${world.prefix}ct1:{all}{entries}`)],
+  ['the token of clear', () => world.redis.del(`${world.prefix}ct1:{0}{all}`)],
   ['everything', () => world.redis.flushall()],
 ])('it hears that %s is gone', async (_, remove) => {
   const cache = await world.open({ local: true })

@@ -21,7 +21,7 @@ const VALUE = {
     { $: 1 },
   ],
 }
-const TAGS = '[["erk:ct1:{all}{entries}","AAAAAAAA00000001"],["erk:ct1:{t}","AAAAAAAA00000002"]]'
+const TAGS = '[["erk:ct1:{0}{all}","AAAAAAAA00000001"],["erk:ct1:{t}","AAAAAAAA00000002"]]'
 const ENTRY = `AAAAAAAA00000000[241,60000,1000,2000,0,12,${TAGS},null]\n${BODY}`
 const KEY = 'erk:c1:{value k}'
 

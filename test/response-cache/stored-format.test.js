@@ -3,7 +3,7 @@ const { counting, useSites } = require('./support')
 const world = useSites()
 
 const KEY = 'erk:c1:{response ["http","shop.test",null,false,"/a?b"]}'
-const TAGS = '[["erk:ct1:{all}{entries}","AAAAAAAA00000001"],["erk:ct1:{/a}{path}","AAAAAAAA00000002"]]'
+const TAGS = '[["erk:ct1:{0}{all}","AAAAAAAA00000001"],["erk:ct1:{/a}{path}","AAAAAAAA00000002"]]'
 const PAGE =
   '{"status":203,"message":"As Told","set":[["Link",["<a>","<b>"]],["Content-Length","2"]],"append":[["Vary","Accept"]],' +
   '"remove":["X-Powered-By"],"vary":["accept"],"variant":"I0sQDEIA9cYaooSV0oiQ1JcA3RxVEArBPTbLeQzMgdQ","shared":false,"age":100}'

@@ -1,5 +1,6 @@
 const { randomUUID } = require('node:crypto')
 const slotOf = require('cluster-key-slot')
+const { createCache } = require('express-redis-kit')
 const { Cluster } = require('ioredis')
 const request = require('supertest')
 const { atEnd, connect, moveSlot, ownerOf, startCluster, until } = require('../support')
@@ -92,6 +93,20 @@ describe('three masters', () => {
     expect(await Promise.all(keys.map(statusOf))).toEqual([503, 200, 200])
     cluster.masters[0].child.kill('SIGCONT')
     await until(async () => (await statusOf(keys[0])) === 200)
+  })
+
+  test('whichever master is frozen, the values on the others are still hits', async () => {
+    const cache = createCache({ redis: await connect(cluster.place), prefix: 'hits:', timeout: 1000, onError() {} })
+    const read = (value) => Promise.all(Array.from({ length: 30 }, (_, key) => cache.getOrLoad(key, () => value)))
+    await read('stored')
+    for (const { admin, child } of cluster.masters) {
+      const lost = (await admin.keys('hits:c1:*')).length
+      child.kill('SIGSTOP')
+      const values = await read('loaded')
+      child.kill('SIGCONT')
+      expect(values.filter((value) => value === 'stored')).toHaveLength(30 - lost)
+      await until(async () => !(await read('loaded')).includes('loaded'))
+    }
   })
 })
 
