@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from 'node:util'
-import { type Callback, Cluster, Redis } from 'ioredis'
+import { type Callback, Cluster, Redis, type RedisOptions } from 'ioredis'
 import {
   close,
   isClosed,
@@ -39,7 +39,7 @@ export function createRedis(first?: string | CreateRedisOptions, second?: Create
   const client = connect(settings)
   // Failures surface on the calls that they fail. Without a listener ioredis would print each one too.
   client.on('error', () => {})
-  client.quit = boundedQuit(client)
+  client.quit = boundedQuit(client, settings.server)
   open.set(client, settings)
   whenClosed(client, () => open.delete(client))
   const names = Object.keys({ ...settings.server, ...settings.cluster?.options })
@@ -56,7 +56,7 @@ function connect({ server, cluster }: ClientSettings): Client {
 }
 
 /** ioredis's own `quit` waits for ever on a frozen server, and may go on reconnecting to a dead one. */
-function boundedQuit(client: Client): Client['quit'] {
+function boundedQuit(client: Client, { sentinels }: RedisOptions): Client['quit'] {
   const quit = client.quit.bind(client)
   return async (callback?: Callback<'OK'>) => {
     open.delete(client)
@@ -64,6 +64,8 @@ function boundedQuit(client: Client): Client['quit'] {
       await Connection.drain(client)
       await (client.status === 'wait' ? close(client) : quit())
     }).catch(() => close(client))
+    // ioredis 5 leaves its subscriptions to the Sentinels open.
+    if (sentinels) client.disconnect()
     callback?.(null, 'OK')
     return 'OK' as const
   }
