@@ -9,7 +9,7 @@ import {
   readTagsOption,
 } from '../cache/options'
 import { Store } from '../cache/store'
-import { badOption, boolean, callable, type Duration, oneOf, optional, readOptions } from '../options'
+import { badOption, boolean, callable, type Duration, oneOf, optional, readOptions, type Settings } from '../options'
 import { type CommonOptions, commonOptions, Link } from '../redis/link'
 
 export interface ResponseCacheOptions extends Partial<CommonOptions>, LoadLimits {
@@ -72,9 +72,17 @@ const readers = {
   allowReload: optional(functionOr(boolean), false),
 }
 
-export type Route = ReturnType<typeof readRoute>
+export interface Route extends Settings<typeof lifetimeOptions> {
+  store: Store
+  tags: string[] | ((req: Request) => string[])
+  key: ((req: Request) => unknown) | undefined
+  scope: 'public' | ((req: Request) => unknown) | undefined
+  allowReload: boolean | ((req: Request) => unknown)
+  loadTimeout: number
+  maxSize: number
+}
 
-export function readRoute(options: ResponseCacheOptions) {
+export function readRoute(options: ResponseCacheOptions): Route {
   const { cache, redis, prefix, timeout, onError, ...settings } = readOptions('responseCache()', options, readers)
   if (!cache && !redis) throw badOption('responseCache() option redis or cache', 'given')
   const common = cache?.settings ?? readOptions('responseCache()', { redis, prefix }, commonOptions)
