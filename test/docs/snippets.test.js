@@ -1,17 +1,15 @@
 const { spawnSync } = require('node:child_process')
 const fs = require('node:fs')
 const path = require('node:path')
-
-const checkout = path.join(__dirname, '..', '..')
-const pages = ['README.md', ...fs.readdirSync(path.join(checkout, 'docs')).map((name) => `docs/${name}`)]
+const { checkout, pages, read } = require('./manual')
 
 test('every TypeScript snippet in the manual type-checks', () => {
   // Inside the checkout, so that a snippet can import the package by its name.
   const folder = path.join(checkout, 'build', 'snippets')
   fs.rmSync(folder, { recursive: true, force: true })
   fs.mkdirSync(folder, { recursive: true })
-  for (const page of pages.filter((name) => name.endsWith('.md'))) {
-    const text = fs.readFileSync(path.join(checkout, page), 'utf8')
+  for (const page of pages) {
+    const text = read(page)
     for (const { 1: code, index } of text.matchAll(/^```ts\n(.*?)^```/gms)) {
       const line = text.slice(0, index).split('\n').length
       fs.writeFileSync(path.join(folder, `${path.basename(page, '.md')}-line-${line}.mts`), code)
