@@ -51,7 +51,10 @@ export function termsOf(res: ServerResponse, route: Route): Terms | string {
   }
   if (!Object.values(lifetime).some(Boolean)) return noCache ? 'no-cache' : 'no-lifetime'
   // `public, max-age=0` is what res.sendFile says of any file, one user's invoice included.
-  const shared = directives.has('s-maxage') || (directives.has('public') && directives.get('max-age') !== '0')
+  // `s-maxage=0` asks shared caches to keep out, and `ttl` would make it last.
+  const shared = directives.has('s-maxage')
+    ? seconds('s-maxage') > 0
+    : directives.has('public') && directives.get('max-age') !== '0'
   return { lifetime, shared }
 }
 

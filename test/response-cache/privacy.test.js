@@ -82,6 +82,11 @@ describe('credentials', () => {
     expect(texts).toEqual(['1', '1', '1'])
   })
 
+  test.each(['s-maxage=0', 'public, max-age=60, s-maxage=0'])('%s is no mark for sharing', async (directives) => {
+    const site = await world.site(counting({ 'Cache-Control': directives }))
+    expect([await site.text('/', { cookie: 'a' }), await site.text('/', { cookie: 'b' })]).toEqual(['1', '2'])
+  })
+
   test('a route that turns public is stored again', async () => {
     const site = await world.site((_req, res, run) => res.set('Cache-Control', run > 1 ? 'public' : '').send(`${run}`))
     await until(async () => (await site.get('/', { cookie: 'a' })).cache.startsWith('hit'))
