@@ -83,7 +83,7 @@ export function intercept(res: ServerResponse, choose: (client: Client) => Outle
 /** The chunk is copied, since it is used after the call has returned. */
 function readArguments(args: unknown[]): [Buffer | undefined, Callback | undefined] {
   const callback = args.find((arg) => typeof arg === 'function') as Callback | undefined
-  const [chunk, encoding] = args.filter((arg) => arg !== callback) as [string?, BufferEncoding?]
+  const [chunk, encoding] = args.filter((arg) => typeof arg !== 'function') as [string?, BufferEncoding?]
   return [chunk == null ? undefined : Buffer.from(chunk, encoding), callback]
 }
 

@@ -18,6 +18,7 @@ const HANDLERS = {
   send: (res) => res.send(BYTES),
   json: (res) => res.json({ TEXT }),
   'bare end': (res) => res.end(TEXT, 'latin1'),
+  'end with only an encoding': (res) => res.end(undefined, 'utf8'),
   'no content': (res) => res.sendStatus(204),
   redirect: (res) => res.redirect(301, '/there'),
   sendFile: (res) => res.sendFile(__filename),
