@@ -102,8 +102,10 @@ export class Forward {
     const complete = (written: Buffer) => {
       const body = confirmed?.body ?? written
       if (verdict.head.status !== 204) verdict.head.set.push(['Content-Length', `${body.length}`])
+      // A handler may hear that the client has left, and end early, before the response's 'close'.
+      const cut = Number.isNaN(length) ? res.destroyed || res.socket?.destroyed : length !== body.length
       // An error handler may end a response that was under way, and sets its status in vain.
-      const whole = (Number.isNaN(length) || length === body.length) && res.statusCode === statusCode
+      const whole = !cut && res.statusCode === statusCode
       this.#settle(whole ? { ...verdict, body } : undefined)
       const afterwards = this.stored.then(() => outlet)
       return later(res, afterwards)

@@ -171,6 +171,7 @@ test('a response with trailers keeps them, and is not stored', async () => {
 describe('a response cut short is not stored', () => {
   test.each([
     ['destroyed', (res) => res.write('part', () => res.destroy())],
+    ['destroyed and then ended', (res) => res.write('part', () => res.destroy().end())],
     ['shorter than its length', (res) => res.set({ 'Content-Length': 100, Connection: 'close' }).end('part')],
     ['ended by an error handler', (res) => res.write('part', () => res.status(500).end())],
   ])('%s', async (_, fail) => {
@@ -182,6 +183,7 @@ describe('a response cut short is not stored', () => {
 
   test.each([
     ['ends it early', (res) => res.on('close', () => res.end()).write('part')],
+    ['ends it at the first sign', (res) => res.write('part', () => res.req.on('aborted', () => res.end()))],
     ['never answers', () => {}],
   ])('when the client leaves and the handler %s, a waiter takes over', async (_, begin) => {
     const begun = gate()
