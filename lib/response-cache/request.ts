@@ -31,7 +31,9 @@ export function targetOf(req: Request, route: Route): Target | string {
   const url = route.key
     ? req.baseUrl + readName(route.key(req), 'What responseCache() option key returns')
     : req.originalUrl
-  const name = `response ${JSON.stringify([req.protocol, headers.host, headers['x-forwarded-host'], scope, url])}`
+  // A key may hold a client's text, which must not pass for the URL of another route.
+  const own = route.key ? [req.baseUrl, url] : url
+  const name = `response ${JSON.stringify([req.protocol, headers.host, headers['x-forwarded-host'], scope, own])}`
   const names = typeof route.tags === 'function' ? route.tags(req) : route.tags
   const path = pathOf(req.originalUrl)
   const required = [pathTag(link, route.key ? pathOf(url) : path), ...tags.keys(names)]

@@ -126,6 +126,12 @@ describe('on its own', () => {
     expect(await get('/a/10')).toBe(3)
   })
 
+  test("a key does not reach another route's URL", async () => {
+    const search = await world.site((_req, res) => res.send('search'), { key: (req) => req.query.q })
+    const home = await world.site((_req, res) => res.send('home'))
+    expect([await search.text('/search?q=/home'), await home.text('/home')]).toEqual(['search', 'home'])
+  })
+
   test('a hit is one round trip, or two with a variant and late tags', async () => {
     const proxy = await startProxy(world.server)
     const handler = (req, res) => res.set(req.query).send()
