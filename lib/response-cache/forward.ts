@@ -1,4 +1,5 @@
 import type { IncomingHttpHeaders } from 'node:http'
+import { inspect } from 'node:util'
 import type { Response } from 'express'
 import { type Draft, NO_LIFETIME } from '../cache/entry'
 import { tooLargeError } from '../cache/flight'
@@ -40,6 +41,8 @@ export class Forward {
   readonly draft: Promise<Draft | undefined>
   readonly #request: IncomingHttpHeaders
   readonly #changes: HeaderChanges
+  /** The session before the handler, for a request that passes for anonymous. */
+  readonly #session: string | undefined
   #settle!: (draft: Draft | undefined) => void
   #fail!: (error: Error) => void
 
@@ -59,6 +62,7 @@ export class Forward {
     this.#request = { ...headers }
     if (errand.unconditional) askFor(headers, errand.revalidate)
     this.#changes = new HeaderChanges(res)
+    this.#session = route.scope || errand.credentials ? undefined : sessionOf(res)
     // A handler may cut its answer short when the client leaves, or never end it.
     res.once('close', () => this.#settle(undefined))
     intercept(res, (client) => this.#onHead(client))
@@ -145,6 +149,8 @@ export class Forward {
     if (typeof terms === 'string') return terms
     if (this.#changes.cookie) return 'set-cookie'
     if (this.errand.credentials && !terms.shared) return 'credentials'
+    // Earlier middleware will send the cookie, but the handler caused it, and its page may show what it put there.
+    if (this.#session && !terms.shared && this.#session !== sessionOf(res)) return 'session'
     const { vary, head } = this.#changes
     if (vary.includes('*')) return 'vary'
     const length = Number(res.getHeader('Content-Length'))
@@ -168,4 +174,9 @@ export class Forward {
     const head: Pass = { pass: this.errand.credentials ? 'credentials' : 'all' }
     return { head, body: Buffer.alloc(0), lifetime: PASS, tags: [] }
   }
+}
+
+/** The session's data as text. Unlike JSON, `inspect` takes any value. */
+function sessionOf({ req }: Response): string {
+  return inspect({ ...(req as { session?: object }).session, cookie: undefined }, { depth: null })
 }

@@ -192,6 +192,15 @@ describe.each([
     expect(new Set(answers.flatMap(({ headers }) => headers['set-cookie'] ?? [])).size).toBe(2)
   })
 
+  test.each([
+    ['is not stored', {}, '2'],
+    ["is stored under scope 'public'", { scope: 'public' }, '1'],
+  ])("a page whose handler writes to a new visitor's session %s", async (_, options, second) => {
+    const handler = (req, res, run) => res.send(Object.assign(req.session, { token: `${run}` }).token)
+    const site = await world.site(handler, { before: [sessions()], ...options })
+    expect([await site.text(), await site.text()]).toEqual(['1', second])
+  })
+
   test('behind, its cookie keeps the page out', async () => {
     const site = await world.site(counting(), { after: [sessions()] })
     expect((await site.get()).cache).toMatch('detail=set-cookie')
