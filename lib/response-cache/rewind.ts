@@ -24,6 +24,11 @@ export function rewinder(res: ServerResponse): () => void {
     for (const [name, value] of headers) res.setHeader(name, value)
     const sink = new Writable({ write: (_chunk, _encoding, done) => done() }).on('drain', () => res.emit('drain'))
     res.assignSocket(Object.assign(sink, { setTimeout() {} }) as never)
-    res.once('finish', () => sink.destroy())
+    const hangUp = () => sink.destroy()
+    res.once('finish', hangUp)
+    // Express destroys the request's socket if a handler fails halfway, and by now that may carry another request.
+    res.req.socket = new Proxy(res.req.socket, {
+      get: (socket, name) => (name === 'destroy' ? hangUp : Reflect.get(socket, name)),
+    })
   }
 }

@@ -1,8 +1,9 @@
+const http = require('node:http')
 const compression = require('compression')
 const { session } = require('express-redis-kit')
 const { age, times, waiting } = require('../cache/support')
 const { gate, until } = require('../support')
-const { counting, useSites } = require('./support')
+const { answerTo, counting, useSites } = require('./support')
 
 const world = useSites()
 const ttlOf = ({ cache }) => Number(cache.match(/^hit; ttl=(-?\d+)$/)?.[1])
@@ -187,6 +188,31 @@ describe('stale-while-revalidate', () => {
     await get()
     await age(world, 61_000)
     while (site.runs < 4) expect(await get()).toBe('old')
+  })
+
+  test("a handler that fails halfway behind it ends its load, and not the connection's next request", async () => {
+    const [refresh, other] = [gate(), gate()]
+    const handler = async (req, res, run) => {
+      if (req.path === '/other') return res.send(await other.pass())
+      if (run === 1) return res.send('old')
+      await refresh.pass()
+      res.write('part')
+      req.next(new Error('down'))
+    }
+    const site = await world.site(handler, { staleWhileRevalidate: '1m', loadTimeout: '1h' })
+    const agent = new http.Agent({ keepAlive: true, maxSockets: 1 })
+    const get = (path) => answerTo(http.get(site.url + path, { agent }))
+    await get('/')
+    await age(world, 61_000)
+    await get('/')
+    await refresh.reached
+    const next = get('/other')
+    await other.reached
+    refresh.open()
+    await until(async () => (await world.keys('cl1')).length === 1)
+    other.open('other')
+    expect((await next).text).toBe('other')
+    agent.destroy()
   })
 })
 
