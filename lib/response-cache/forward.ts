@@ -18,6 +18,8 @@ const PASS = { ...NO_LIFETIME, fresh: 60_000 }
 export interface Errand {
   /** The `fwd` of Cache-Status. */
   reason: string
+  /** The name of the request's entry. */
+  name: string
   credentials: boolean
   /** Why the response will not be stored, if that is known already. */
   obstacle?: string
@@ -70,9 +72,10 @@ export class Forward {
   }
 
   /** Leaves the response to a response cache further in, which knows its tags and its scope. */
-  yield(): void {
+  yield(name: string | undefined): void {
     this.errand.obstacle = 'nested'
-    this.#settle(undefined)
+    // The note keeps requests from queueing here, but must not take the place of the inner cache's entry.
+    this.#settle(name === this.errand.name ? undefined : this.#pass())
   }
 
   #onHead(client: Client): Outlet {

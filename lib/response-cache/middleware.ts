@@ -34,8 +34,8 @@ export function responseCache(options: ResponseCacheOptions): ResponseCache {
       if (method !== 'OPTIONS' && method !== 'TRACE') onSuccess(res, () => purgePath(url).catch(store.link.report))
       return next()
     }
-    recordings.get(res)?.yield()
     const target = targetOf(req, route)
+    recordings.get(res)?.yield(typeof target === 'string' ? undefined : target.name)
     if (typeof target !== 'string') return void new Visit(req, res, next, route, target).serve().catch(next)
     setCacheStatus(res, `fwd=bypass; detail=${target}`)
     onHeaders(res, () => res.removeHeader('Cache-Tag'))

@@ -173,12 +173,12 @@ export class Visit {
     if (storable) await store.invalidate(this.#place).catch(store.link.report)
   }
 
-  #forward(errand: Omit<Errand, 'credentials'>, page?: Page, stored: Promise<unknown> = Promise.resolve()): Forward {
+  #forward(errand: Omit<Errand, keyof Target>, page?: Page, stored: Promise<unknown> = Promise.resolve()): Forward {
     const { req, res, route, target } = this
     this.#forwarded = true
     const headers = { ...req.headers }
     const rescue = page && isWithin(page, 'ifError') ? () => this.#rescue(headers) : undefined
-    const forward = new Forward(res, route, { ...errand, credentials: target.credentials, rescue }, stored)
+    const forward = new Forward(res, route, { ...errand, ...target, rescue }, stored)
     publishMiss({ path: target.path, reason: errand.reason })
     this.next()
     return forward

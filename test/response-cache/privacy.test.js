@@ -220,3 +220,16 @@ test('of two response caches on one route, the inner one decides', async () => {
   for (const user of ['a', 'b', 'a']) expect(await users.text('/me', { user })).toBe(user)
   expect(users.runs).toBe(2)
 })
+
+test('the outer of two response caches does not queue the requests for the inner one', async () => {
+  const inner = responseCache({ ...world.common(world.redis), ttl: '1m', scope: 'public' })
+  const between = gate()
+  let passed = 0
+  const slow = (_req, _res, next) => (++passed === 1 ? next() : between.pass().then(() => next()))
+  const site = await world.site(counting(), { after: [slow, inner], loadTimeout: '1h' })
+  await site.get()
+  const texts = times(5, () => site.text())
+  await until(() => passed === 6)
+  between.open()
+  expect(await texts).toEqual(Array(5).fill('1'))
+})
