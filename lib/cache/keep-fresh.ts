@@ -7,7 +7,7 @@ const RETRY = 5000
 
 /** A running `keepFresh`. */
 export interface RefreshJob {
-  /** Ends the schedule in this process. Resolves when a load that it has under way has ended. */
+  /** Ends the schedule in this process. Resolves when a load that it has under way has ended or is overdue. */
   stop(): Promise<void>
 }
 

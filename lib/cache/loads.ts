@@ -58,11 +58,11 @@ export class Loads {
     return current ? entry : undefined
   }
 
-  /** Runs the job unless a load is under way or Redis fails. Resolves with whether it ran. */
+  /** Runs the job unless a load is under way or Redis fails. Resolves with whether it ran, once it has ended or is overdue. */
   async attempt(job: Job, found: Found): Promise<boolean> {
     const flight = (await this.#claim(job, found))?.flight
     if (flight?.job !== job) return false
-    await flight.result
+    await flight.shared
     return true
   }
 

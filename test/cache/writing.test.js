@@ -88,6 +88,14 @@ describe('keepFresh', () => {
     expect([await read(), loads.length]).toEqual([count, count])
   })
 
+  test('a load that never settles holds up neither the schedule nor stop', async () => {
+    const loader = jest.fn(() => new Promise(() => {}))
+    const job = cache.keepFresh('k', loader, { every: 20, loadTimeout: 50 })
+    await until(() => loader.mock.calls.length >= 2)
+    await job.stop()
+    expect(world.codes()).toEqual(['ERK_LOAD_TOO_SLOW'])
+  })
+
   test('a process that starts later keeps to the schedule', async () => {
     const run = async (value) => {
       const job = cache.keepFresh('k', () => value, { every: '1h' })
