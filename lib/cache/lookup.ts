@@ -27,6 +27,7 @@ export class Lookup implements Job {
   readonly loadTimeout
   readonly maxSize
   tags: string[]
+  #writing = false
 
   constructor(
     readonly store: Store,
@@ -75,6 +76,7 @@ export class Lookup implements Job {
 
   async writeThrough(): Promise<unknown> {
     const { link, loads } = this.store
+    this.#writing = true
     const found = await this.find()
     this.inheritTags(found)
     const flight = found && (await loads.takeOver(this).catch(link.report))
@@ -116,6 +118,8 @@ export class Lookup implements Job {
 
   #lifetimeOf(value: unknown): Lifetime {
     const { ttl = TTL, negativeTtl = Math.min(ttl, NEGATIVE_TTL), staleWhileRevalidate, staleIfError } = this.settings
+    // A write that returns nothing has not said that there is nothing.
+    if (value === undefined && this.#writing) return NO_LIFETIME
     if (value == null) return { ...NO_LIFETIME, fresh: negativeTtl }
     return { fresh: ttl, whileRevalidate: staleWhileRevalidate ?? 0, ifError: staleIfError ?? 0, keep: 0 }
   }

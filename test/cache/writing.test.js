@@ -31,6 +31,15 @@ describe('writeThrough', () => {
     expect(await reader.result).toBe('absent')
   })
 
+  test.each([
+    [undefined, 'absent'],
+    [null, null],
+  ])('after a write that returns %s a reader gets %s', async (written, value) => {
+    await cache.getOrLoad('k', () => 'old')
+    await cache.writeThrough('k', () => written)
+    expect(await read()).toBe(value)
+  })
+
   test('outdates a load that is under way', async () => {
     const loader = slowLoader('old')
     const loading = other.getOrLoad('k', loader)
