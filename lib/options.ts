@@ -1,3 +1,4 @@
+import { IncomingMessage } from 'node:http'
 import { closest, distance } from 'fastest-levenshtein'
 import ms from 'ms'
 import { KitError } from './errors'
@@ -20,8 +21,21 @@ export function readOptions<Readers extends Record<string, Reader<unknown>>>(
   options: unknown,
   readers: Readers,
 ): Settings<Readers> {
+  if (options instanceof IncomingMessage)
+    throw new KitError(
+      'ERK_BAD_OPTION',
+      `${owner} was mounted without being called. Call it with its options, and mount the result`,
+    )
+  if ('sendCommand' in Object(options))
+    throw badOption(`${owner} options`, 'an object such as { redis }, not the client itself')
   const given = record(options ?? {}, `${owner} options`)
-  refuseUnknown(owner, Object.keys(given), Object.keys(readers))
+  const strangers = Object.keys(given).filter((name) => !Object.hasOwn(readers, name))
+  if (strangers.length > 0)
+    refuseUnknown(
+      owner,
+      strangers,
+      Object.keys(readers).filter((name) => !('misplaced' in Object(readers[name]))),
+    )
   const settings: Record<string, unknown> = {}
   for (const [name, read] of Object.entries(readers)) settings[name] = read(given[name], `${owner} option ${name}`)
   return settings as Settings<Readers>
@@ -55,6 +69,14 @@ export function optional<Value>(read: Reader<Value>): Reader<Value | undefined>
 export function optional<Value>(read: Reader<Value>, fallback: NoInfer<Value>): Reader<Value>
 export function optional<Value>(read: Reader<Value>, fallback?: Value): Reader<Value | undefined> {
   return (value, name) => (value == null ? fallback : read(value, name))
+}
+
+/** An option that people bring from another package. It is refused with `advice`, and never suggested. */
+export function misplaced(advice: string): Reader<undefined> {
+  const refuse = optional<never>((_value, name) => {
+    throw badOption(name, advice)
+  })
+  return Object.assign(refuse, { misplaced: true })
 }
 
 function durationBetween(least: number, most: number): Reader<number> {

@@ -28,7 +28,7 @@ const MISTAKES = {
   ],
   missingKey: [
     'ERK_MISSING_KEY',
-    `keyGenerator returned neither text nor a number, so the request counts for the client's address. If that is meant, return ipKeyGenerator(req.ip)`,
+    `keyGenerator returned neither text nor a number, so the request counts for the client's address. Mount the limiter after what the key is read from, such as express.json() or the session. If the address is meant, return ipKeyGenerator(req.ip)`,
   ],
   creationStack: [
     'ERK_LIMITER_IN_HANDLER',

@@ -40,7 +40,10 @@ export const commonOptions = {
 function readClient(value: unknown, name: string): Client {
   const client = value as Partial<Client> | null | undefined
   if (typeof client?.duplicate === 'function' && typeof client.status === 'string') return client as Client
-  throw badOption(name, 'an ioredis client, such as createRedis() returns')
+  const expected = 'an ioredis client, such as createRedis() returns'
+  if (client && 'isOpen' in Object(client))
+    throw badOption(name, `${expected}, not one from the redis package. Give createRedis() the same URL`)
+  throw badOption(name, typeof value === 'string' ? `${expected}. Give the URL to createRedis()` : expected)
 }
 
 /** All that a part knows of Redis. */

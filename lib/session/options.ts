@@ -8,6 +8,7 @@ import {
   type Duration,
   duration,
   integer,
+  misplaced,
   oneOf,
   optional,
   type Settings,
@@ -124,10 +125,9 @@ export const storeOptions = {
 }
 
 export const sessionOptions = {
-  store(value: unknown, name: string): void {
-    if (value == null) return
-    throw badOption(name, 'left out: pass redis, and migrateFrom to take over the sessions of the old store')
-  },
+  store: misplaced('left out: pass redis, and migrateFrom to take over the sessions of the old store'),
+  maxAge: misplaced('given inside cookie, or as idleTimeout'),
+  ttl: misplaced('given as idleTimeout'),
   ...storeOptions,
   secret: optional(readSecrets),
   name: optional(text),

@@ -1,0 +1,36 @@
+const express = require('express')
+const { createClient } = require('redis')
+const request = require('supertest')
+const kit = require('express-redis-kit')
+const { connect, listen, startRedis } = require('./support')
+
+let server
+let redis
+beforeAll(async () => {
+  server = await startRedis()
+  redis = await connect(server.url)
+})
+
+describe.each(['session', 'rateLimit', 'responseCache'])('%s', (name) => {
+  test('mounted without a call, it says to call it', async () => {
+    const app = express().use(kit[name], (error, _req, res, _next) => res.send(error.message))
+    const { text } = await request(await listen(app)).get('/')
+    expect(text).toMatch(`${name}() was mounted without being called`)
+  })
+
+  test('given the client in place of the options, it says to wrap it', () => {
+    expect(() => kit[name](redis)).toThrow('such as { redis }')
+  })
+
+  test('given a node-redis client or a URL, it points to createRedis', () => {
+    expect(() => kit[name]({ redis: createClient({ url: server.url }) })).toThrow('not one from the redis package')
+    expect(() => kit[name]({ redis: server.url })).toThrow('Give the URL to createRedis()')
+  })
+})
+
+test("session() says where another package's options go, and does not suggest them", () => {
+  const open = (options) => () => kit.session({ redis, secret: 'a secret', ...options })
+  expect(open({ maxAge: 1000 })).toThrow('maxAge must be given inside cookie')
+  expect(open({ ttl: 60 })).toThrow('ttl must be given as idleTimeout')
+  expect(open({ client: redis })).toThrow('It takes redis, ')
+})
