@@ -33,7 +33,8 @@ export function createRedis(options: ClusterSettings): Cluster
 export function createRedis(options?: CreateRedisOptions): Redis
 export function createRedis(url: string | undefined, options?: CreateRedisOptions): Redis
 export function createRedis(first?: string | CreateRedisOptions, second?: CreateRedisOptions): Client {
-  const settings = typeof first === 'object' ? readSettings(undefined, first) : readSettings(first, second)
+  const optionsOnly = typeof first === 'object' && second === undefined && !(first instanceof URL)
+  const settings = optionsOnly ? readSettings(undefined, first) : readSettings(first ?? undefined, second)
   for (const [client, known] of open) if (!isClosed(client) && isDeepStrictEqual(known, settings)) return client
 
   const client = connect(settings)

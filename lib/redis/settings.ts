@@ -74,6 +74,8 @@ export function readSettings(url: unknown, options: unknown): ClientSettings {
     ([, value]) => value !== undefined,
   )
   const names = given.map(([name]) => name)
+  if (names.includes('url'))
+    throw badOption('createRedis() option url', 'the first argument instead: createRedis(url, options)')
   const clusterNames = names.includes('cluster') ? CLUSTER_NAMES : []
   refuseUnknown('createRedis()', names, ['cluster', ...SERVER_NAMES, ...clusterNames])
   const clean = given.map(([name, value]): [string, unknown] => {
@@ -83,7 +85,8 @@ export function readSettings(url: unknown, options: unknown): ClientSettings {
   const pick = (keep: (name: string) => boolean) => Object.fromEntries(clean.filter(([name]) => keep(name)))
 
   const { cluster: nodes, ...server } = pick((name) => !CLUSTER_NAMES.includes(name))
-  if (url !== undefined && typeof url !== 'string') throw badOption('createRedis() URL', 'text')
+  if (url !== undefined && typeof url !== 'string')
+    throw badOption('createRedis() URL', 'text, such as redis://host:6379', url)
   const places = [url?.trim() && 'a URL', nodes && 'cluster', server.sentinels && 'sentinels'].filter(Boolean)
   if (places.length > 1) throw badOption('createRedis() address', `one of ${places.join(' and ')}, not both`)
   if (server.sentinels && !server.name) throw badOption('createRedis() option name', "the Sentinel master's name")

@@ -112,3 +112,12 @@ test("lists of addresses may be text, and a Cluster's options are sorted from it
     },
   )
 })
+
+test('no argument is passed over in favour of REDIS_URL', async () => {
+  const { url } = await startRedis()
+  process.env.REDIS_URL = url
+  expect(() => createRedis(new URL(`${url}/1`))).toThrow('URL must be text')
+  expect(() => createRedis({ db: 1 }, { db: 2 })).toThrow('URL must be text')
+  expect(() => createRedis({ url })).toThrow('createRedis(url, options)')
+  expect(optionsFor(null, { db: 2 }).db).toBe(2)
+})
