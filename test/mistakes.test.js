@@ -2,7 +2,7 @@ const express = require('express')
 const { createClient } = require('redis')
 const request = require('supertest')
 const kit = require('express-redis-kit')
-const { connect, listen, startRedis } = require('./support')
+const { atEnd, connect, listen, startRedis } = require('./support')
 
 let server
 let redis
@@ -33,4 +33,12 @@ test("session() says where another package's options go, and does not suggest th
   expect(open({ maxAge: 1000 })).toThrow('maxAge must be given inside cookie')
   expect(open({ ttl: 60 })).toThrow('ttl must be given as idleTimeout')
   expect(open({ client: redis })).toThrow('It takes redis, ')
+})
+
+test('many local tiers on one client are not taken for a leak', () => {
+  const client = kit.createRedis(`${server.url}/1`)
+  atEnd(() => client.quit())
+  for (let index = 0; index < 12; index++) kit.createCache({ redis: client, local: true })
+  // Node marks the listeners of an event that it has warned about.
+  expect(Object.keys(client._events).filter((event) => client._events[event]?.warned)).toEqual([])
 })

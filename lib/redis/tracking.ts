@@ -30,6 +30,8 @@ export class Tracking {
     readonly report: (error: KitError) => void,
   ) {
     const follow = () => this.#followMasters()
+    // Each local tier listens to the client and its masters, and an app may have many.
+    client.setMaxListeners(0)
     // A new node must be known before the first reply that it gives.
     client.on('+node', follow).on('ready', follow)
     follow()
@@ -77,6 +79,7 @@ class Feed {
     readonly master: Redis,
     readonly tracking: Tracking,
   ) {
+    master.setMaxListeners(0)
     // An automatic resubscription would look healthy and hear nothing, since tracking ends with its connection.
     this.#connection = duplicate(master, { protocol: 2, autoResubscribe: false, lazyConnect: false })
       .on('ready', () => this.#subscribe())
