@@ -1,5 +1,5 @@
 import type { ClusterOptions, Redis, RedisOptions } from 'ioredis'
-import { type Client, isCluster } from './topology'
+import { type Client, hangUp, isCluster } from './topology'
 
 const retryDelay = (attempt: number) => Math.min(attempt * 50, 500)
 
@@ -58,9 +58,16 @@ export function duplicate(parent: Client, options?: RedisOptions): Client {
     ? parent.duplicate([], { ...SAFE_CLUSTER_OPTIONS, redisOptions: safeNodeOptions(parent.options.redisOptions) })
     : parent.duplicate({ ...SAFE_OPTIONS, ...options })
   whenClosed(parent, () => close(child))
-  // Failures surface on the calls that they fail. Without a listener ioredis would print each one too.
-  child.on('error', () => {})
+  absorbErrors(child)
   return child
+}
+
+/** Failures surface on the calls that they fail. Without a listener ioredis would print each one too. */
+export function absorbErrors(client: Client): void {
+  client.on('error', (error: { command?: { name: string } }) => {
+    // When Redis refuses the database's number, ioredis carries on in database 0, which may be another app's.
+    if (error.command?.name === 'select' && !isCluster(client)) hangUp(client)
+  })
 }
 
 /** A Cluster replaces a lost node itself, so its nodes must not reconnect. */

@@ -1,6 +1,7 @@
 import { isDeepStrictEqual } from 'node:util'
 import { type Callback, Cluster, Redis, type RedisOptions } from 'ioredis'
 import {
+  absorbErrors,
   close,
   isClosed,
   SAFE_CLUSTER_OPTIONS,
@@ -38,8 +39,7 @@ export function createRedis(first?: string | CreateRedisOptions, second?: Create
   for (const [client, known] of open) if (!isClosed(client) && isDeepStrictEqual(known, settings)) return client
 
   const client = connect(settings)
-  // Failures surface on the calls that they fail. Without a listener ioredis would print each one too.
-  client.on('error', () => {})
+  absorbErrors(client)
   client.quit = boundedQuit(client, settings.server)
   open.set(client, settings)
   whenClosed(client, () => open.delete(client))

@@ -1,5 +1,5 @@
 const { inspect } = require('node:util')
-const { createRedis } = require('express-redis-kit')
+const { createRedis, leaderboard } = require('express-redis-kit')
 const { atEnd, startRedis } = require('../support')
 
 /** The options that ioredis ends up with. It never connects. */
@@ -120,4 +120,13 @@ test('no argument is passed over in favour of REDIS_URL', async () => {
   expect(() => createRedis({ db: 1 }, { db: 2 })).toThrow('URL must be text')
   expect(() => createRedis({ url })).toThrow('createRedis(url, options)')
   expect(optionsFor(null, { db: 2 }).db).toBe(2)
+})
+
+test('a database that the server lacks is named, and database 0 is not used in its place', async () => {
+  const { url } = await startRedis()
+  const [redis, zero] = [createRedis(`${url}/99`), createRedis(url)]
+  atEnd(() => Promise.all([redis.quit(), zero.quit()]))
+  const board = leaderboard({ redis, name: 'scores', timeout: '10s' })
+  await expect(board.add('a', 1)).rejects.toThrow('DB index is out of range')
+  expect(await zero.dbsize()).toBe(0)
 })
