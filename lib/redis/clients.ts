@@ -14,6 +14,8 @@ export const SAFE_OPTIONS = {
   failoverDetector: true,
   commandTimeout: undefined,
   socketTimeout: undefined,
+  // ioredis keeps the process alive this long after closing a dead or frozen connection.
+  disconnectTimeout: 100,
   stringNumbers: false,
 } satisfies RedisOptions
 

@@ -130,3 +130,15 @@ test('a database that the server lacks is named, and database 0 is not used in i
   await expect(board.add('a', 1)).rejects.toThrow('DB index is out of range')
   expect(await zero.dbsize()).toBe(0)
 })
+
+test('a frozen connection is let go of soon after it is closed', async () => {
+  const server = await startRedis()
+  const redis = createRedis(server.url)
+  await redis.ping()
+  server.child.kill('SIGSTOP')
+  jest.useFakeTimers()
+  redis.disconnect()
+  jest.advanceTimersByTime(100)
+  jest.useRealTimers()
+  expect(redis.stream.destroyed).toBe(true)
+})
