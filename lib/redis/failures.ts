@@ -10,7 +10,7 @@ export function isOutage(error: Error): boolean {
 
 export function unavailable(address: string, error: Error): KitError {
   const cause = withoutData(error)
-  const message = `Redis at ${address} is unavailable (${cause.message}). Check that it runs, and its address and password`
+  const message = `Redis at ${address} is unavailable (${cause.message}). Check that it runs, and its address, password and TLS (rediss://)`
   return new KitError('ERK_REDIS_UNAVAILABLE', message, { cause })
 }
 

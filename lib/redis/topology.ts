@@ -56,7 +56,7 @@ export function refreshSlots(client: Client): void {
 }
 
 export function addressOf(client: Client): string {
-  if (isCluster(client)) return 'the Cluster'
+  if (isCluster(client)) return "the Cluster's addresses"
   const { sentinels, name, path, host, port } = client.options
   return sentinels ? `the Sentinel master ${name}` : (path ?? `${host}:${port}`)
 }

@@ -131,6 +131,13 @@ test('a database that the server lacks is named, and database 0 is not used in i
   expect(await zero.dbsize()).toBe(0)
 })
 
+test('TLS to a server without it is among the causes named', async () => {
+  const { port } = await startRedis()
+  const redis = createRedis(`rediss://127.0.0.1:${port}`)
+  atEnd(() => redis.quit())
+  await expect(leaderboard({ redis, name: 'scores' }).add('a', 1)).rejects.toThrow('TLS (rediss://)')
+})
+
 test('a frozen connection is let go of soon after it is closed', async () => {
   const server = await startRedis()
   const redis = createRedis(server.url)
