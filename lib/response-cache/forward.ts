@@ -4,6 +4,7 @@ import type { Response } from 'express'
 import { type Draft, NO_LIFETIME } from '../cache/entry'
 import { tooLargeError } from '../cache/flight'
 import { HeaderChanges } from './changes'
+import { checkMountOrder, knowsUser } from './mount-order'
 import type { Route } from './options'
 import { type Client, endingWith, intercept, later, nowhere, type Outlet, record } from './outlet'
 import { answerNotModified, type Head, listOf, type Page, type Pass, replay, setCacheStatus } from './page'
@@ -45,6 +46,7 @@ export class Forward {
   readonly #changes: HeaderChanges
   /** The session before the handler, for a request that passes for anonymous. */
   readonly #session: string | undefined
+  readonly #knewUser: boolean
   #settle!: (draft: Draft | undefined) => void
   #fail!: (error: Error) => void
 
@@ -61,6 +63,7 @@ export class Forward {
     })
     this.draft.catch(() => {})
     const { headers } = res.req
+    this.#knewUser = knowsUser(res.req) || 'session' in res.req
     this.#request = { ...headers }
     if (errand.unconditional) askFor(headers, errand.revalidate)
     this.#changes = new HeaderChanges(res)
@@ -161,6 +164,7 @@ export class Forward {
       this.#reportSize(length)
       return 'too-large'
     }
+    if (!this.#knewUser && !terms.shared) checkMountOrder(res.req, route)
     const age = Number(String(res.getHeader('Age')).match(/^\d{1,10}$/) ?? 0)
     return {
       head: { ...head, vary, variant: variantOf(vary, this.#request), shared: terms.shared, age },

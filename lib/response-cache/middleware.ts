@@ -2,6 +2,7 @@ import type { RequestHandler, Response } from 'express'
 import onHeaders from 'on-headers'
 import { badOption } from '../options'
 import { recordings } from './forward'
+import { checkMountOrder, knowsUser } from './mount-order'
 import { type ResponseCacheOptions, readRoute } from './options'
 import { intercept, later } from './outlet'
 import { setCacheStatus } from './page'
@@ -38,6 +39,8 @@ export function responseCache(options: ResponseCacheOptions): ResponseCache {
     recordings.get(res)?.yield(typeof target === 'string' ? undefined : target.name)
     if (typeof target !== 'string') return void new Visit(req, res, next, route, target).serve().catch(next)
     setCacheStatus(res, `fwd=bypass; detail=${target}`)
+    if (target === 'no-scope' && !('session' in req) && !knowsUser(req))
+      onHeaders(res, () => checkMountOrder(req, route))
     onHeaders(res, () => res.removeHeader('Cache-Tag'))
     next()
   }

@@ -5,6 +5,7 @@ import type { Request } from 'express'
 import { KIND } from '../cache/entry'
 import { readName } from '../cache/options'
 import type { Link } from '../redis/link'
+import { explainScopeError } from './mount-order'
 import type { Route } from './options'
 
 /** What a request asks the cache for. */
@@ -43,7 +44,12 @@ export function targetOf(req: Request, route: Route): Target | string {
 /** The user's name, or else whether the route is declared public. Undefined if a user is needed and there is none. */
 function scopeOf(req: Request, { scope }: Route): string | boolean | undefined {
   if (typeof scope !== 'function') return scope === 'public'
-  const user = scope(req)
+  let user: unknown
+  try {
+    user = scope(req)
+  } catch (error) {
+    throw explainScopeError(req, error)
+  }
   if (user == null || user === '' || user === false) return undefined
   // An ObjectId names itself. Other objects would all have the same name.
   const named = typeof user === 'object' && !Array.isArray(user) && 'toString' in user ? String(user) : '[object '
