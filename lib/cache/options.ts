@@ -27,7 +27,7 @@ export interface LoadLimits {
    * own caller. Nobody waits for others longer than twice this.
    * @default '20s'
    */
-  loadTimeout?: Duration
+  loadTimeout?: Duration | undefined
   /**
    * The most bytes that a value or a response body may take. A larger one is delivered, but not stored.
    * @default 4194304 (4 MiB)
@@ -48,22 +48,22 @@ export interface EntryOptions<Value = unknown> extends LoadLimits {
    * How long a value is fresh. Jitter takes up to a tenth off.
    * @default '5m'
    */
-  ttl?: Duration
+  ttl?: Duration | undefined
   /**
    * How long `null` or `undefined` is kept. 0 keeps neither.
    * @default the shorter of `ttl` and '30s'
    */
-  negativeTtl?: Duration
+  negativeTtl?: Duration | undefined
   /**
    * For how long after `ttl` the old value is returned at once, while one load runs behind it.
    * @default 0
    */
-  staleWhileRevalidate?: Duration
+  staleWhileRevalidate?: Duration | undefined
   /**
    * For how long after `ttl` the old value is returned if the load fails.
    * @default 0
    */
-  staleIfError?: Duration
+  staleIfError?: Duration | undefined
   /**
    * Names by which `invalidateTags` reaches the entry. A function gets the loaded value, negative results included.
    * @default []
@@ -78,7 +78,7 @@ export interface KeepFreshOptions<Value = unknown> extends Omit<EntryOptions<Val
    * How long the value is fresh if the loads stop. It must be longer than `every`.
    * @default three times `every`
    */
-  ttl?: Duration
+  ttl?: Duration | undefined
 }
 
 export const DEFAULT_LIMITS = { loadTimeout: 20_000, maxSize: 4 * MIB }

@@ -11,7 +11,7 @@ export interface LeaderboardOptions extends CommonOptions {
    * How long the board lasts after its first score. The next score then starts an empty one.
    * @default for ever
    */
-  ttl?: Duration
+  ttl?: Duration | undefined
 }
 
 export interface Leaderboard {

@@ -11,7 +11,7 @@ export interface UniqueCounterOptions extends CommonOptions {
    * How long each key lasts after its first member. The next member then starts it from nothing.
    * @default for ever
    */
-  ttl?: Duration
+  ttl?: Duration | undefined
 }
 
 export interface UniqueCounter {

@@ -14,7 +14,7 @@ export interface WriteBehindOptions extends CommonOptions {
    * How often this process flushes, unless another is doing so.
    * @default '1m'
    */
-  every?: Duration
+  every?: Duration | undefined
   /** Stores one batch. It may be given a batch again: to count exactly once, record `id` with the counts. */
   flush: (batch: WriteBehindBatch) => unknown
 }

@@ -18,7 +18,7 @@ export interface RelayOptions {
    * How often to look at the outbox when no NOTIFY arrives.
    * @default '1s'
    */
-  every?: Duration
+  every?: Duration | undefined
   /**
    * Told of every failure. The relay then tries again.
    * @default one process warning per outage

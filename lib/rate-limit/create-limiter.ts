@@ -19,7 +19,7 @@ export interface Limit {
    * The time that `limit` is for.
    * @default '1m'
    */
-  window?: Duration
+  window?: Duration | undefined
   /**
    * How to count.
    * @default 'sliding-counter'
@@ -34,7 +34,7 @@ export interface Limit {
    * Denies a key for at least this long once it goes over the limit. Further attempts do not prolong it.
    * @default 0
    */
-  blockFor?: Duration
+  blockFor?: Duration | undefined
 }
 
 export interface LimiterOptions extends CommonOptions, Partial<Limit> {

@@ -15,7 +15,7 @@ export interface RequestLimit extends Omit<Limit, 'limit'> {
    */
   limit: number | FromRequest<number>
   /** Another name for `window`. */
-  windowMs?: Duration
+  windowMs?: Duration | undefined
   /**
    * Whom to count. A result that is neither text nor a number counts for the client's address, and is reported once.
    * @default the client's address

@@ -17,12 +17,12 @@ export interface CommonOptions {
    * The namespace for keys. It follows the client's `keyPrefix`.
    * @default 'erk:'
    */
-  prefix?: string
+  prefix?: string | undefined
   /**
    * The deadline for one Redis operation.
    * @default '500ms'
    */
-  timeout?: Duration
+  timeout?: Duration | undefined
   /**
    * Told of every failure that the part absorbs.
    * @default one process warning per outage

@@ -19,22 +19,22 @@ export interface ResponseCacheOptions extends Partial<CommonOptions>, LoadLimits
    * How long a response is fresh, whatever lifetime its headers give. Jitter takes up to a tenth off.
    * @default the response's `s-maxage`, `max-age` or `Expires`; without any it is not stored
    */
-  ttl?: Duration
+  ttl?: Duration | undefined
   /**
    * How long a 404 or a 410 is fresh. 0 stores neither.
    * @default the shorter of `ttl` and '30s'; without `ttl`, the response's headers
    */
-  negativeTtl?: Duration
+  negativeTtl?: Duration | undefined
   /**
    * For how long a stale response is sent at once, while the handler runs behind it.
    * @default the response's `stale-while-revalidate`, else 0
    */
-  staleWhileRevalidate?: Duration
+  staleWhileRevalidate?: Duration | undefined
   /**
    * For how long a stale response is sent in place of a 5xx.
    * @default the response's `stale-if-error`, else 0
    */
-  staleIfError?: Duration
+  staleIfError?: Duration | undefined
   /**
    * Names by which `invalidateTags` reaches the response. A handler adds more with `res.set('Cache-Tag', 'a, b')`.
    * @default []

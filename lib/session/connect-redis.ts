@@ -13,7 +13,7 @@ export interface ConnectRedisSessionsOptions extends Pick<CommonOptions, 'redis'
    * The `prefix` that connect-redis was given.
    * @default 'sess:'
    */
-  prefix?: string
+  prefix?: string | undefined
 }
 
 const sourceOptions = {

@@ -62,7 +62,7 @@ export interface SessionOptions extends RedisStoreOptions {
    * Signs the cookie. Of several, the first signs and any verifies.
    * @default the secret given to cookie-parser
    */
-  secret?: CipherKey | CipherKey[]
+  secret?: CipherKey | CipherKey[] | undefined
   /**
    * The cookie's name.
    * @default 'connect.sid'

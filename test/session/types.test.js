@@ -5,13 +5,13 @@ const path = require('node:path')
 const checkout = path.join(__dirname, '..', '..')
 
 /** Type-checks `source` and every declaration file that it reaches. Returns the errors and those files. */
-function compile(name, source) {
+function compile(name, source, ...moreFlags) {
   const folder = path.join(checkout, 'build', 'session-types')
   fs.mkdirSync(folder, { recursive: true })
   fs.writeFileSync(path.join(folder, name), source)
   const flags = '--ignoreConfig --noEmit --strict --module node20 --types node --listFiles'.split(' ')
   const tsc = path.join(checkout, 'node_modules/.bin/tsc')
-  const { stdout } = spawnSync(tsc, [...flags, name], { cwd: folder, encoding: 'utf8' })
+  const { stdout } = spawnSync(tsc, [...flags, ...moreFlags, name], { cwd: folder, encoding: 'utf8' })
   return { errors: stdout.split('\n').filter((line) => line.includes('error TS')), files: stdout }
 }
 
@@ -70,4 +70,15 @@ test('the root loads neither express-session nor pg', () => {
   const { stdout } = spawnSync(process.execPath, ['-e', program], { cwd: checkout, encoding: 'utf8' })
   expect(stdout).toContain('dist/session/middleware.js')
   expect(stdout).not.toMatch(/node_modules\/(express-session|pg)\//)
+})
+
+test('environment variables fit the options under the settings that `tsc --init` writes', () => {
+  const source = `
+    import { createRedis, rateLimit, responseCache, session } from 'express-redis-kit'
+    const { SECRET: secret, PREFIX: prefix, TIME: time } = process.env
+    const common = { redis: createRedis(), prefix, timeout: time }
+    session({ ...common, secret, idleTimeout: time })
+    rateLimit({ ...common, window: time })
+    responseCache({ ...common, ttl: time })`
+  expect(compile('environment.ts', source, '--exactOptionalPropertyTypes', '--skipLibCheck').errors).toEqual([])
 })
