@@ -42,3 +42,8 @@ test('many local tiers on one client are not taken for a leak', () => {
   // Node marks the listeners of an event that it has warned about.
   expect(Object.keys(client._events).filter((event) => client._events[event]?.warned)).toEqual([])
 })
+
+test('a limit too large to be exact says how to get a larger one', () => {
+  expect(() => kit.rateLimit({ redis, limit: 1e9, window: '1d' })).toThrow("shorten window or use 'fixed-window'")
+  expect(kit.rateLimit({ redis, limit: 1e9, window: '1d', algorithm: 'fixed-window' })).toBeInstanceOf(Function)
+})

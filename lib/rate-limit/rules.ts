@@ -53,7 +53,16 @@ export class Rule {
     this.blockFor = settings.blockFor ?? 0
 
     const { kind, largestLimit, largestCost = LARGEST_COUNT } = algorithms[this.algorithm]
-    const exact = integer(0, Math.min(LARGEST_COUNT, largestLimit?.(this.window) ?? Infinity))
+    const largest = largestLimit?.(this.window) ?? Infinity
+    const exact: Reader<number> = (value, name) => {
+      const units = count(value, name)
+      if (units <= largest) return units
+      throw badOption(
+        name,
+        `a whole number from 0 to ${largest} to be exact (for more, shorten window or use 'fixed-window')`,
+        value,
+      )
+    }
     this.kind = kind
     this.largestCost = largestCost
     this.readLimit = exact
