@@ -1,7 +1,7 @@
 import { LRUCache } from 'lru-cache'
 import { KitError } from '../errors'
 import type { Link } from '../redis/link'
-import { defineScript } from '../redis/script'
+import { defineScript, MGET } from '../redis/script'
 import { decodeEntry, type Entry, type Found, TOKEN_LENGTH } from './entry'
 import type { LocalTier } from './local-tier'
 import { SharedCalls } from './shared-calls'
@@ -10,13 +10,8 @@ import type { Tags } from './tags'
 /** How many characters of tags are remembered for entries, in all. */
 const HINTS_SIZE = 2_000_000
 
-/** KEYS: an entry. Returns nothing, or its bytes (none for a key of another type) and its milliseconds left. */
-const read = defineScript<[Buffer, number] | null>(
-  `local left = redis.call('PTTL', KEYS[1])
-  if left == -2 then return false end
-  return { redis.call('MGET', KEYS[1])[1] or '', left }`,
-  { binary: true },
-)
+/** KEYS: any key of the server to ask. Returns its time. */
+const readClock = defineScript<number>('return now()')
 
 const NOTHING: Found = { version: '' }
 
@@ -26,6 +21,7 @@ type Look = Found | { unchecked: Entry; checked: Promise<Found | undefined> } | 
 /** Reads entries, and checks them against their tags. */
 export class Entries {
   readonly #looks: SharedCalls<Look>
+  readonly #offsets: SharedCalls<number>
   /** The tags that an entry had beyond those that its callers name, so that they can be asked for up front. */
   readonly #hints = new LRUCache<string, string[]>({
     maxSize: HINTS_SIZE,
@@ -38,6 +34,7 @@ export class Entries {
     readonly local: LocalTier | undefined,
   ) {
     this.#looks = new SharedCalls(link)
+    this.#offsets = new SharedCalls(link)
   }
 
   /** `tags` are those that the entry is expected to carry. Gives undefined, and reports, if Redis fails. */
@@ -69,7 +66,7 @@ export class Entries {
     const { tags } = this
     const all = tags.allFor(key)
     const expected = [all, ...named, ...this.hintsFor(key)]
-    const [found, ...tokens] = await Promise.all([this.#read(key), ...expected.map((tag) => tags.read(tag))])
+    const [found, ...tokens] = await Promise.all([this.#read(key, all), ...expected.map((tag) => tags.read(tag))])
     const { entry, version } = found
     if (!entry) return found
     // A token that was read beside the entry may be older than the entry, so only a later read can condemn it.
@@ -84,20 +81,31 @@ export class Entries {
 
   readonly #report = (error: KitError): undefined => void this.link.report(error)
 
-  #read(key: string): Promise<Found> {
-    const askedAt = performance.now()
-    const found = this.link.run(read, [key]).then((reply): Found => {
-      if (!reply) return NOTHING
-      const [bytes, left] = reply
-      const version = bytes.toString('latin1', 0, TOKEN_LENGTH)
-      try {
-        return { version, entry: decodeEntry(bytes, askedAt + left) }
-      } catch {
-        this.reportCorrupt()
-        return { version }
-      }
-    })
+  /** `neighbour` is a key on the same server, which the reads of one turn have in common. */
+  #read(key: string, neighbour: string): Promise<Found> {
+    const replies = Promise.all([this.link.run(MGET, [key]), this.#clockOffset(neighbour)])
+    const found = replies.then(([bytes, clockOffset]) => this.#decode(bytes, clockOffset))
     this.local?.fill(key, found)
     return found
+  }
+
+  /** What to add to a time on the clock of the server that holds `key`, to put it on `performance.now()`. */
+  #clockOffset(key: string): Promise<number> {
+    const known = this.#offsets.get(key)
+    if (known) return known
+    const askedAt = performance.now()
+    const offset = this.link.run(readClock, [key]).then((time) => askedAt - time)
+    return this.#offsets.add(key, offset)
+  }
+
+  #decode(bytes: Buffer | null, clockOffset: number): Found {
+    if (!bytes) return NOTHING
+    const version = bytes.toString('latin1', 0, TOKEN_LENGTH)
+    try {
+      return { version, entry: decodeEntry(bytes, clockOffset) }
+    } catch {
+      this.reportCorrupt()
+      return { version }
+    }
   }
 }

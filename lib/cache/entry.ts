@@ -4,6 +4,7 @@ import { randomBytes } from 'node:crypto'
 export const KIND = { entry: 'c1', lease: 'cl1', tag: 'ct1', epoch: 'ce1' }
 
 export const TOKEN_LENGTH = 16
+const HEADER_START = TOKEN_LENGTH + 13
 
 const PROCESS = randomBytes(6).toString('base64url')
 let issued = 0
@@ -38,7 +39,7 @@ export interface Draft {
 export interface Entry extends Omit<Draft, 'tags'> {
   stamp: Stamp
   loadMs: number
-  /** When it was stored, by `performance.now()`. It is worked out from the time that Redis says it has left. */
+  /** When it was stored, by `performance.now()`. */
   storedAt: number
 }
 
@@ -75,21 +76,21 @@ export function carries(entry: Entry, tags: string[]): boolean {
 
 type Header = [size: number, ...times: [number, number, number, number, number], [string, string][], head?: unknown]
 
-/** The stored form: the token of the lease that stored it, a line of JSON, and the body. */
-export function encodeEntry(token: string, { body, head, lifetime, stamp, loadMs }: Entry): Buffer {
+/** A line of JSON and the body. Redis stores them behind the lease's token and its own time, in 13 digits. */
+export function encodeEntry({ body, head, lifetime, stamp, loadMs }: Entry): Buffer {
   const { fresh, whileRevalidate, ifError, keep } = lifetime
   const header: Header = [body.length, fresh, whileRevalidate, ifError, keep, loadMs, [...stamp], head]
-  return Buffer.concat([Buffer.from(`${token}${JSON.stringify(header)}\n`), body])
+  return Buffer.concat([Buffer.from(`${JSON.stringify(header)}\n`), body])
 }
 
 /** Throws if the bytes are no entry. */
-export function decodeEntry(bytes: Buffer, expiresAt: number): Entry {
-  const end = bytes.indexOf('\n')
-  const header: Header = JSON.parse(bytes.toString('utf8', TOKEN_LENGTH, end))
+export function decodeEntry(bytes: Buffer, clockOffset: number): Entry {
+  const end = bytes.indexOf(0x0a)
+  const header: Header = JSON.parse(bytes.toString('utf8', HEADER_START, end))
   const [size, fresh, whileRevalidate, ifError, keep, loadMs, tokens, head] = header
   const body = bytes.subarray(end + 1)
   const lifetime = { fresh, whileRevalidate, ifError, keep }
-  const storedAt = expiresAt - lifespan(lifetime)
-  if (body.length !== size || Number.isNaN(storedAt) || !tokens.length) throw new RangeError('The entry is damaged')
+  const storedAt = Number(bytes.toString('latin1', TOKEN_LENGTH, HEADER_START)) + clockOffset
+  if (body.length !== size || Number.isNaN(storedAt + lifespan(lifetime)) || !tokens.length) throw new RangeError('The entry is damaged')
   return { body, head, lifetime, stamp: new Map(tokens), loadMs, storedAt }
 }

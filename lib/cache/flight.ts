@@ -80,7 +80,7 @@ export class Flight {
       return
     }
     const lifetime = { ...entry.lifetime, fresh: Math.ceil(entry.lifetime.fresh * (1 - JITTER * Math.random())) }
-    const bytes = encodeEntry(this.lease.token, { ...entry, lifetime, stamp })
+    const bytes = encodeEntry({ ...entry, lifetime, stamp })
     const stored = this.lease.commit(bytes, lifespan(lifetime))
     const [committed] = await Promise.all([stored, tags.prolong(stamp.keys(), span)])
     this.committed = committed

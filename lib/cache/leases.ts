@@ -31,7 +31,12 @@ const setup = `local function holder(lease) return redis.call('MGET', lease)[1] 
 /** ARGV[2]: the version of the entry that the caller saw. Returns the holder, or nothing if the entry has changed. */
 const claim = defineScript<string | null>(
   `local version = redis.pcall('GETRANGE', KEYS[1], 0, ${TOKEN_LENGTH - 1})
-  if type(version) == 'string' and version ~= ARGV[2] then return false end
+  if type(version) == 'table' then
+    -- A read takes a key of another type for a missing one. An empty string makes it report the damage.
+    redis.call('UNLINK', KEYS[1])
+    redis.call('SET', KEYS[1], '', 'PX', ${TERM})
+  end
+  if version ~= ARGV[2] then return false end
   local token = holder(KEYS[2])
   if token and token:sub(1, 1) ~= '${FAILED}' and redis.call('PTTL', KEYS[2]) >= 0 then return token end
   redis.call('UNLINK', KEYS[2])
@@ -65,7 +70,7 @@ const release = defineScript(
 /** ARGV[2], ARGV[3]: the entry and its milliseconds. Returns 1 if the caller held the lease. */
 const commit = defineScript<1 | null>(
   `if holder(KEYS[2]) ~= ARGV[1] then return false end
-  redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
+  redis.call('SET', KEYS[1], ARGV[1] .. string.format('%013.0f', now()) .. ARGV[2], 'PX', ARGV[3])
   return redis.call('UNLINK', KEYS[2])`,
   { setup },
 )

@@ -5,7 +5,7 @@ import type { Link } from '../redis/link'
  * of them gets a reply from after the moment at which it asked.
  */
 export class SharedCalls<Reply> {
-  readonly #unsent = new Map<string, Promise<Reply>>()
+  #unsent = new Map<string, Promise<Reply>>()
 
   constructor(readonly link: Link) {}
 
@@ -14,8 +14,13 @@ export class SharedCalls<Reply> {
   }
 
   add(name: string, call: Promise<Reply>): Promise<Reply> {
-    if (this.#unsent.size === 0) this.link.whenSending(() => this.#unsent.clear())
+    if (this.#unsent.size === 0) this.link.whenSending(this.#forget)
     this.#unsent.set(name, call)
     return call
+  }
+
+  /** Not `clear`, which would keep the calls of every turn from the young generation's collector. */
+  readonly #forget = (): void => {
+    this.#unsent = new Map()
   }
 }

@@ -1,5 +1,5 @@
 import type { Link } from '../redis/link'
-import { defineScript } from '../redis/script'
+import { defineScript, MGET } from '../redis/script'
 import { KIND, newToken, type Stamp } from './entry'
 import { forgetLocally, type LocalTier } from './local-tier'
 import { SharedCalls } from './shared-calls'
@@ -8,9 +8,6 @@ import { SharedCalls } from './shared-calls'
 const HOLD = 20_000
 /** On Cluster each tag is a script run of its own, and all that are sent together must meet one deadline. */
 const TAGS_PER_TURN = 500
-
-/** KEYS: a tag. Returns its token. MGET takes a key of another type for a missing one. */
-const read = defineScript<string | null>(`return redis.call('MGET', KEYS[1])[1]`)
 
 /**
  * KEYS: a tag. ARGV: a token for it, in case it has none. Returns its token.
@@ -33,6 +30,8 @@ const prolong = defineScript(`
 
 /** KEYS: a tag. */
 const remove = defineScript(`redis.call('UNLINK', KEYS[1])`)
+
+const toToken = (bytes: Buffer | null) => bytes && bytes.toString()
 
 /**
  * A tag is a key that holds a token. An entry records its tags' tokens and is valid while they are all in place. A token
@@ -71,7 +70,7 @@ export class Tags {
   read(tag: string): Promise<string | null> {
     let token = this.#reads.get(tag)
     if (!token) {
-      token = this.#reads.add(tag, this.link.run(read, [tag]))
+      token = this.#reads.add(tag, this.link.run(MGET, [tag]).then(toToken))
       this.local?.fill(tag, token)
     }
     return token

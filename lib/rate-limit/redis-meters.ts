@@ -16,16 +16,26 @@ const setup = `
     .map(({ kind, lua }) => `function builders.${kind}() ${lua} end`)
     .join('\n')}
 
-  local function readMeters(KEYS, ARGV)
-    local meters, key, replaced = {}, 1, 0
+  local function parseMeters(ARGV)
+    local meters = {}
     for arg = 3, #ARGV, 5 do
       local kind = ARGV[arg]
       algorithms[kind] = algorithms[kind] or builders[kind]()
-      local meter = {
-        algorithm = algorithms[kind], key = KEYS[key], limit = tonumber(ARGV[arg + 1]),
-        capacity = tonumber(ARGV[arg + 2]), window = tonumber(ARGV[arg + 3]), blockFor = tonumber(ARGV[arg + 4]),
+      meters[#meters + 1] = {
+        algorithm = algorithms[kind], limit = tonumber(ARGV[arg + 1]), capacity = tonumber(ARGV[arg + 2]),
+        window = tonumber(ARGV[arg + 3]), blockFor = tonumber(ARGV[arg + 4]),
       }
-      meter.blockKey = meter.blockFor > 0 and KEYS[key + 1]
+    end
+    return meters
+  end
+
+  -- Calls with the same limits use the same tables, one after another.
+  local function readMeters(KEYS, ARGV)
+    ARGV.meters = ARGV.meters or parseMeters(ARGV)
+    local meters, key, replaced = ARGV.meters, 1, 0
+    for index = 1, #meters do
+      local meter = meters[index]
+      meter.key, meter.blockKey = KEYS[key], meter.blockFor > 0 and KEYS[key + 1]
       key = key + (meter.blockKey and 2 or 1)
 
       local sound, used = pcall(meter.algorithm.read, meter)
@@ -34,7 +44,6 @@ const setup = `
         used = meter.algorithm.read(meter)
       end
       meter.used = used
-      meters[#meters + 1] = meter
     end
     return meters, replaced
   end`
@@ -47,7 +56,8 @@ export const checkScript = defineScript<[number, number, ...number[]]>(
   local meters, replaced = readMeters(KEYS, ARGV)
 
   local allowed = true
-  for _, meter in ipairs(meters) do
+  for index = 1, #meters do
+    local meter = meters[index]
     local wait = waitFor(meter, cost)
     meter.blocked = meter.blockKey and math.max(0, redis.call('PTTL', meter.blockKey)) or 0
     if spending and wait > 0 and meter.blockKey and meter.blocked == 0 then
@@ -58,8 +68,9 @@ export const checkScript = defineScript<[number, number, ...number[]]>(
     allowed = allowed and meter.retryAfter == 0
   end
 
-  local reply = { now(), replaced }
-  for _, meter in ipairs(meters) do
+  local reply = { now(), replaced, 0, 0, 0 }
+  for index = 1, #meters do
+    local meter = meters[index]
     if allowed and spending and cost > 0 then
       meter.algorithm.spend(meter, cost)
       meter.used = meter.used + cost
@@ -70,8 +81,7 @@ export const checkScript = defineScript<[number, number, ...number[]]>(
     elseif used > 0 then
       reset = meter.algorithm.wait(meter, (meter.capacity > 0 and math.min(used, meter.capacity) or used) - 1)
     end
-    local last = #reply
-    reply[last + 1], reply[last + 2], reply[last + 3] = used, reset, meter.retryAfter
+    reply[3 * index], reply[3 * index + 1], reply[3 * index + 2] = used, reset, meter.retryAfter
   end
   return reply`,
   {

@@ -1,5 +1,5 @@
 import type { Send } from './deadline'
-import type { Argument, Script } from './script'
+import { type Argument, MGET, type Script } from './script'
 import type { Client } from './topology'
 
 /** Redis does nothing else while a script runs, so a run is kept short. */
@@ -13,10 +13,11 @@ interface Caller {
 
 /** Calls that share one run of a script, laid out as `defineScript` expects them. */
 export class Batch {
-  readonly keys: string[] = []
-  readonly args: Argument[] = []
   readonly callers: Caller[] = []
-  lastCall: Promise<unknown> = Promise.resolve()
+  readonly #keys: string[] = []
+  readonly #args: Argument[] = []
+  /** Where the last series of calls begins in `#args`. */
+  #series = 0
   #bytes = 0
 
   constructor(
@@ -30,20 +31,32 @@ export class Batch {
   }
 
   add(keys: string[], args: Argument[]): Promise<unknown> {
-    this.keys.push(...keys)
-    this.args.push(keys.length, args.length, ...args)
-    for (const arg of args) this.#bytes += typeof arg === 'number' ? 8 : arg.length
-    this.lastCall = new Promise((resolve, reject) => this.callers.push({ resolve, reject }))
-    return this.lastCall
+    for (const key of keys) this.#keys.push(key)
+    if (this.#continuesSeries(keys, args)) {
+      this.#args[this.#series] = Number(this.#args[this.#series]) + 1
+    } else {
+      this.#series = this.#args.length
+      this.#args.push(1, keys.length, args.length, ...args)
+      for (const arg of args) this.#bytes += typeof arg === 'number' ? 8 : arg.length
+    }
+    return new Promise((resolve, reject) => this.callers.push({ resolve, reject }))
   }
 
   /** Resolves with one reply or error per call. NOSCRIPT proves that nothing ran, so sending again is safe. */
   evaluate(send: Send, client: Client): Promise<unknown[]> {
     const { sha, source, binary } = this.script
-    const rest = [this.keys.length, ...this.keys, ...this.args]
+    if (this.script === MGET) return send(client, 'mget', this.#keys, binary) as Promise<unknown[]>
+    const rest = [this.#keys.length, ...this.#keys, ...this.#args]
     return send(client, 'evalsha', [sha, ...rest], binary).catch((error: Error) => {
       if (!error.message.startsWith('NOSCRIPT')) throw error
       return send(client, 'eval', [source, ...rest], binary)
     }) as Promise<unknown[]>
+  }
+
+  #continuesSeries(keys: string[], args: Argument[]): boolean {
+    const [all, at] = [this.#args, this.#series]
+    if (all[at + 1] !== keys.length || all[at + 2] !== args.length) return false
+    for (let index = 0; index < args.length; index++) if (all[at + 3 + index] !== args[index]) return false
+    return true
   }
 }

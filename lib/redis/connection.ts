@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises'
 import type { Redis } from 'ioredis'
 import type { KitError } from '../errors'
 import { Batch } from './batch'
@@ -15,10 +16,11 @@ const probe = defineScript(`return redis.call('DEL', KEYS[1])`)
 /** The calls that have one timeout. A part that waits longer is not held to another's haste. */
 class Lane {
   readonly breaker = new Breaker()
-  readonly filling = new Map<Script, Map<number, Batch>>()
+  filling = new Map<Script, Map<number, Batch>>()
   constructor(readonly timeout: number) {}
 }
 
+const EARLY = Number(process.env.EARLY)
 const connections = new WeakMap<Client, Connection>()
 
 /** The one guarded path to Redis, shared by all the parts that were given one client. */
@@ -28,7 +30,8 @@ export class Connection {
   readonly #lanes = new Map<number, Lane>()
   #unsent: [Lane, Batch][] = []
   readonly #beforeFlush: (() => void)[] = []
-  readonly #unanswered = new Set<Batch>()
+  #unanswered = 0
+  #calls = 0
   /** ioredis fails a command with "max retries"; the reason, such as a wrong password, comes only as an event. */
   #connectionError: Error | undefined
 
@@ -38,10 +41,10 @@ export class Connection {
     return known && (isClosed(parent) || !isClosed(known.client)) ? known : new Connection(parent)
   }
 
-  /** Resolves when the calls made so far have ended. */
+  /** Resolves when no call is under way. */
   static async drain(parent: Client): Promise<void> {
     const connection = connections.get(parent)
-    if (connection) await Promise.allSettled([...connection.#unanswered].map((batch) => batch.lastCall))
+    while (connection && connection.#unanswered > 0) await sleep(1)
   }
 
   private constructor(readonly parent: Client) {
@@ -65,9 +68,10 @@ export class Connection {
     if (!batch || batch.full) {
       batch = new Batch(script, keys[0])
       bySlot.set(slot, batch)
-      this.#unanswered.add(batch)
+      this.#unanswered++
       if (this.#unsent.push([lane, batch]) === 1) this.#scheduleFlush()
     }
+    if (++this.#calls === EARLY) process.nextTick(() => this.#flush())
     return batch.add(keys, args)
   }
 
@@ -83,7 +87,9 @@ export class Connection {
     for (const listener of this.#beforeFlush.splice(0)) listener()
     const unsent = this.#unsent
     this.#unsent = []
-    for (const lane of this.#lanes.values()) lane.filling.clear()
+    this.#calls = 0
+    // A cleared Map stays linked to its next table, so one that has grown old would keep every later turn's calls alive.
+    for (const lane of this.#lanes.values()) lane.filling = new Map()
     const sockets = mastersOf(this.client).map((master): Redis['stream'] | undefined => master.stream)
     for (const socket of sockets) socket?.cork()
     for (const [lane, batch] of unsent) void this.#send(lane, batch)
@@ -102,7 +108,7 @@ export class Connection {
       const error = this.#explain(lane, batch.key, cause as Error)
       for (const { reject } of batch.callers) reject(error)
     }
-    this.#unanswered.delete(batch)
+    this.#unanswered--
   }
 
   /** Turns ioredis's error into the kit's, and opens the breaker if it means an outage. */

@@ -16,10 +16,11 @@ export class HeaderChanges {
   constructor(readonly res: ServerResponse) {
     this.#before = headersOf(res)
     const { setHeader } = res
-    res.setHeader = (name, value) => {
+    const noteAndSet: typeof setHeader = (name, value) => {
       this.#touched.add(String(name).toLowerCase())
       return setHeader.call(res, name, value)
     }
+    res.setHeader = noteAndSet
   }
 
   /** Whether the handler has set a cookie. */

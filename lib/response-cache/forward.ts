@@ -35,8 +35,9 @@ export interface Errand {
 /** All of a draft but its body. */
 type Verdict = Omit<Draft, 'body'> & { head: Head }
 
-/** The response that an outer response cache is recording, so that an inner one can take it over. */
-export const recordings = new WeakMap<Response, Forward>()
+/** Marks a response that an outer response cache is recording, so that an inner one can take it over. */
+export const RECORDING = Symbol('recording')
+export type Recorded = Response & { [RECORDING]?: Forward }
 
 /** One request's way through the handler: it judges the response, records it, and sees that the client is answered. */
 export class Forward {
@@ -52,7 +53,7 @@ export class Forward {
 
   /** The end of a response that is being stored waits for `stored`, so that the client's next request finds it. */
   constructor(
-    readonly res: Response,
+    readonly res: Recorded,
     readonly route: Route,
     readonly errand: Errand,
     readonly stored: Promise<unknown>,
@@ -71,7 +72,7 @@ export class Forward {
     // A handler may cut its answer short when the client leaves, or never end it.
     res.once('close', () => this.#settle(undefined))
     intercept(res, (client) => this.#onHead(client))
-    recordings.set(res, this)
+    res[RECORDING] = this
   }
 
   /** Leaves the response to a response cache further in, which knows its tags and its scope. */

@@ -1,7 +1,7 @@
 import type { RequestHandler, Response } from 'express'
 import onHeaders from 'on-headers'
 import { badOption } from '../options'
-import { recordings } from './forward'
+import { RECORDING, type Recorded } from './forward'
 import { checkMountOrder, knowsUser } from './mount-order'
 import { type ResponseCacheOptions, readRoute } from './options'
 import { intercept, later } from './outlet'
@@ -28,7 +28,7 @@ export function responseCache(options: ResponseCacheOptions): ResponseCache {
   const { store } = route
   const purgePath = (url: string) => store.invalidateKnownTags([pathTag(store.link, pathOf(url))])
 
-  const middleware: RequestHandler = (req, res, next) => {
+  const middleware: RequestHandler = (req, res: Recorded, next) => {
     const { method } = req
     if (method !== 'GET' && method !== 'HEAD') {
       const url = req.originalUrl
@@ -36,7 +36,7 @@ export function responseCache(options: ResponseCacheOptions): ResponseCache {
       return next()
     }
     const target = targetOf(req, route)
-    recordings.get(res)?.yield(typeof target === 'string' ? undefined : target.name)
+    res[RECORDING]?.yield(typeof target === 'string' ? undefined : target.name)
     if (typeof target !== 'string') return void new Visit(req, res, next, route, target).serve().catch(next)
     setCacheStatus(res, `fwd=bypass; detail=${target}`)
     if (target === 'no-scope' && !('session' in req) && !knowsUser(req))

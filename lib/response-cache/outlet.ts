@@ -57,19 +57,18 @@ export function intercept(res: ServerResponse, choose: (client: Client) => Outle
     return outlet
   }
 
-  res.writeHead = (status, message) => {
+  // Named first: V8 puts a function literal that is assigned to a property in the old generation, request and all.
+  const onWriteHead: ServerResponse['writeHead'] = (status, message) => {
     if (typeof message === 'string') res.statusMessage = message
     if (headed) writeHead.call(res, status)
     else outlet ??= choose(client)
     return res
   }
-  // Moves the status and headers among writeHead's arguments onto `res`.
-  onHeaders(res, () => {})
-  res.write = (...args: unknown[]) => {
+  const onWrite = (...args: unknown[]) => {
     const [chunk = Buffer.alloc(0), callback] = readArguments(args)
     return !ended && open().write(chunk, callback)
   }
-  res.end = (...args: unknown[]) => {
+  const onEnd = (...args: unknown[]) => {
     const [chunk, callback] = readArguments(args)
     if (ended) return res
     if (!outlet && needsLength(res)) res.setHeader('Content-Length', chunk?.length ?? 0)
@@ -78,6 +77,11 @@ export function intercept(res: ServerResponse, choose: (client: Client) => Outle
     target.end(chunk, callback)
     return res
   }
+  res.writeHead = onWriteHead
+  res.write = onWrite
+  res.end = onEnd
+  // Moves the status and headers among writeHead's arguments onto `res`.
+  onHeaders(res, () => {})
 }
 
 /** The chunk is copied, since it is used after the call has returned. */

@@ -49,19 +49,22 @@ const add = defineScript(
   { setup },
 )
 
-/** KEYS: the user. ARGV: handle, and to slide its expiry, idle and absolute timeouts. Returns 1 if it is there. */
-const check = defineScript<1 | null>(
-  `local created, seen, expires, origin = parse(get('HGET', KEYS[1], ARGV[1]) or '')
+/**
+ * KEYS: the user. ARGV: handle, and to slide its expiry, idle and absolute timeouts.
+ * Returns nil if it is not there, else the milliseconds (1 at least) for which sliding it again would change nothing.
+ */
+const check = defineScript<number | null>(
+  `local device = get('HGET', KEYS[1], ARGV[1])
+  if not ARGV[2] then return device and 1 end
+  local created, seen, expires, origin = parse(device or '')
   if not created then return false end
-  if not ARGV[2] then return 1 end
   local left = lifetime(created, ARGV[2], ARGV[3])
-  local ahead = expires - now() - left
-  if now() - seen >= slack(left) or ahead < 0 or ahead > 2 * slack(left) then
-    outlive(KEYS[1], left)
-    -- This may fail for want of memory, and the session is valid all the same.
-    redis.pcall('HSET', KEYS[1], ARGV[1], format(created, left, origin))
-  end
-  return 1`,
+  local ahead, due = expires - now() - left, seen + slack(left) - now()
+  if due > 0 and ahead >= 0 and ahead <= 2 * slack(left) then return math.max(1, math.min(due, ahead)) end
+  outlive(KEYS[1], left)
+  -- This may fail for want of memory, and the session is valid all the same.
+  redis.pcall('HSET', KEYS[1], ARGV[1], format(created, left, origin))
+  return math.max(1, slack(left))`,
   { setup },
 )
 
@@ -121,8 +124,8 @@ export class Devices {
     await this.link.run(add, [this.key(user)], [handle, lifetime, origin])
   }
 
-  /** Whether the session is still valid. With `timeouts`, its expiry slides. */
-  check({ user, handle }: Owner, timeouts: Timeouts | false): Promise<1 | null> {
+  /** Whether the session is still valid. With `timeouts` its expiry slides, and the result says for how long. */
+  check({ user, handle }: Owner, timeouts: Timeouts | false): Promise<number | null> {
     return this.link.run(check, [this.key(user)], timeouts ? [handle, timeouts.idle, timeouts.absolute] : [handle])
   }
 

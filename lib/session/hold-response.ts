@@ -23,10 +23,12 @@ export function holdResponse(res: ServerResponse, hooks: Hooks): void {
   const methods = res as unknown as Methods
   const { writeHead, flushHeaders, write, end } = methods
   const holder = new Holder(res, { writeHead, flushHeaders, write, end }, hooks)
-  methods.writeHead = (...args) => holder.call('writeHead', args)
-  methods.flushHeaders = (...args) => holder.call('flushHeaders', args)
-  methods.write = (...args) => holder.call('write', args)
-  methods.end = (...args) => holder.call('end', args)
+  // V8 puts a function literal that is assigned to a property in the old generation, where it would keep every request.
+  const via = (name: Name): Method => (...args) => holder.call(name, args)
+  methods.writeHead = via('writeHead')
+  methods.flushHeaders = via('flushHeaders')
+  methods.write = via('write')
+  methods.end = via('end')
 }
 
 class Holder {

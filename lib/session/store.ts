@@ -25,7 +25,7 @@ export class Store {
   /** Saves of one session take turns, so that only processes compete for its compare-and-set. */
   readonly saves = new Queues()
   /** The owner that a session had when last seen, so that both can be read in one round trip. */
-  readonly #hints = new LRUCache<string, { owner: Owner; timeouts: Timeouts }>({ max: MOST_HINTS })
+  readonly #hints = new LRUCache<string, { owner: Owner; timeouts: Timeouts; slideAt: number }>({ max: MOST_HINTS })
 
   constructor(
     readonly settings: StoreSettings,
@@ -50,8 +50,11 @@ export class Store {
   /** Resolves with the session if it is valid. */
   async load(id: string, slide: boolean): Promise<Loaded | undefined> {
     const hint = this.#hints.get(id)
-    const hinted = hint && this.devices.check(hint.owner, slide && hint.timeouts)
+    const now = performance.now()
+    const due = slide && hint && hint.slideAt <= now
+    const hinted = hint && this.devices.check(hint.owner, due ? hint.timeouts : false)
     const [record, vouched] = await Promise.all([this.records.read(id, slide), hinted])
+    if (due && vouched) hint.slideAt = now + vouched
     const session = record ?? (await this.migration?.load(id, slide))
     if (hint && session?.owner?.handle !== hint.owner.handle) {
       // The check has just prolonged a device whose session is over.
@@ -119,7 +122,7 @@ export class Store {
 
   #remember<Session extends Stored>(id: string, session: Session): Session {
     const { owner, timeouts } = session
-    if (owner) this.#hints.set(id, { owner, timeouts })
+    if (owner) this.#hints.set(id, { owner, timeouts, slideAt: 0 })
     return session
   }
 }

@@ -22,7 +22,7 @@ const VALUE = {
   ],
 }
 const TAGS = '[["erk:ct1:{0}{all}","AAAAAAAA00000001"],["erk:ct1:{t}","AAAAAAAA00000002"]]'
-const ENTRY = `AAAAAAAA00000000[241,60000,1000,2000,0,12,${TAGS},null]\n${BODY}`
+const ENTRY = `AAAAAAAA00000000${Date.now()}[241,60000,1000,2000,0,12,${TAGS},null]\n${BODY}`
 const KEY = 'erk:c1:{value k}'
 
 let cache
@@ -41,7 +41,7 @@ test('an entry of format 1 opens, and answers to its tag', async () => {
 
 test('an entry is written in format 1', async () => {
   await cache.getOrLoad('k', () => VALUE, { ttl: '1m', staleWhileRevalidate: '1s', staleIfError: '2s', tags: ['t'] })
-  const [header, body] = (await world.redis.get(KEY)).slice(16).split('\n')
+  const [header, body] = (await world.redis.get(KEY)).slice(16 + 13).split('\n')
   expect(JSON.parse(header)).toEqual([
     241,
     expect.any(Number),

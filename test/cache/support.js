@@ -36,7 +36,10 @@ function slowLoader(value) {
 
 /** Makes entries older, as Redis's clock would. */
 async function age(world, milliseconds) {
-  for (const key of await world.keys('c1')) await world.redis.pexpire(key, (await world.redis.pttl(key)) - milliseconds)
+  for (const key of await world.keys('c1')) {
+    await world.redis.setrange(key, 16, (await world.redis.getrange(key, 16, 28)) - milliseconds)
+    await world.redis.pexpire(key, (await world.redis.pttl(key)) - milliseconds)
+  }
 }
 
 /** Starts `act`, and resolves with `{ result }` when its claim on a lease has run. Only a claim runs GETRANGE. */

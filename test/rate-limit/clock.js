@@ -9,7 +9,7 @@ function meterAt(redis, key, { algorithm, limit, window, burst = limit }) {
     // Expiry runs on the real clock, so it is taken off before it can strike.
     const results = await redis
       .multi()
-      .eval(source, 1, key, 1, 7, ...args, ...meter, time)
+      .eval(source, 1, key, 1, 1, 7, ...args, ...meter, time)
       .pttl(key)
       .persist(key)
       .exec()

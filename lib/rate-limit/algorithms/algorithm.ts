@@ -1,6 +1,7 @@
 /**
  * A way to count. Its Lua returns a table of four functions. Each takes a meter, which holds the `key`, `limit` and
- * `window` of one client's limit, whatever `read` has put on it, and after that the units now `used`.
+ * `window` of one client's limit, whatever `read` has put on it, and after that the units now `used`. The
+ * table may have served another client, so `read` sets all the fields that it owns.
  *
  * - `read(meter)` returns the units in use now. It raises an error if the stored state is corrupt.
  * - `wait(meter, target)` returns the milliseconds until only `target` units are in use, which is fewer than now.

@@ -27,9 +27,8 @@ export const slidingLog: Algorithm = {
     return {
       read = function(meter)
         local length = redis.call('LLEN', meter.key)
-        if length == 0 then return 0 end
-        meter.oldest = entry(meter, 0)
-        if meter.oldest + meter.window > now() then return length end
+        meter.oldest = length > 0 and entry(meter, 0)
+        if length == 0 or meter.oldest + meter.window > now() then return length end
         local expired = countExpired(meter, length)
         redis.call('LTRIM', meter.key, whole(expired), '-1')
         meter.oldest = nil
