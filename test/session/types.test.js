@@ -3,6 +3,7 @@ const fs = require('node:fs')
 const path = require('node:path')
 
 const checkout = path.join(__dirname, '..', '..')
+const PART = 'express-redis-kit/session'
 
 /** Type-checks `source` and every declaration file that it reaches. Returns the errors and those files. */
 function compile(name, source, ...moreFlags) {
@@ -15,10 +16,10 @@ function compile(name, source, ...moreFlags) {
   return { errors: stdout.split('\n').filter((line) => line.includes('error TS')), files: stdout }
 }
 
-const app = (entry) => `
+const app = (entry, imports = `import { session } from '${entry}'`) => `
   import express from 'express'
   import { Redis } from 'ioredis'
-  import { session } from '${entry}'
+  ${imports}
   declare module '${entry}' {
     interface SessionData { views: number }
   }
@@ -41,12 +42,39 @@ const app = (entry) => `
 
 test.each([
   ['root.mts', 'express-redis-kit'],
-  ['entry.cts', 'express-redis-kit/session'],
-])('%s augments SessionData, and needs the types of neither express-session nor pg', (name, entry) => {
-  const { errors, files } = compile(name, app(entry))
+  ['named.cts', PART],
+  ['default.mts', PART, `import session from '${PART}'`],
+  ['default.cts', PART, `import session from '${PART}'`],
+  ['required.cts', PART, `import session = require('${PART}')`],
+  ['mixed.cts', 'express-redis-kit', `import session from '${PART}'`],
+])('%s augments SessionData, and needs the types of neither express-session nor pg', (name, entry, ...[imports]) => {
+  const { errors, files } = compile(name, app(entry, imports))
   expect(errors).toEqual([])
   expect(files).toContain('dist/session/types.d.ts')
   expect(files).not.toMatch(/@types\/(express-session|pg)\//)
+})
+
+test.each(['express-redis-kit', PART])('what is added through %s shows through both entry points', (entry) => {
+  const more = `
+    import type { SessionData as Root } from 'express-redis-kit'
+    import type { SessionData as Part } from '${PART}'
+    declare module '${entry}' {
+      interface Session { theme: string }
+    }
+    declare const [root, part, req]: [Root, Part, express.Request]
+    req.session.theme.repeat(root.views + part.views)`
+  expect(compile('both.mts', app(entry) + more).errors).toEqual([])
+})
+
+test('a bare require and a default import are the factory, beside every name of the part', () => {
+  const session = require(PART)
+  expect({ ...session }).toEqual({ ...require('../../dist/session') })
+  expect(() => session({})).toThrow('session() option redis')
+  const program = `
+    import byDefault, { session, connectRedisSessions } from '${PART}'
+    console.log([byDefault, session, connectRedisSessions].map((value) => typeof value).join())`
+  const { stdout } = spawnSync(process.execPath, ['--input-type=module', '-e', program], { cwd: checkout })
+  expect(String(stdout)).toBe('function,function,function\n')
 })
 
 test('the types compile beside those of express-session and passport', () => {

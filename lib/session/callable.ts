@@ -1,0 +1,35 @@
+import * as part from './index'
+import type { Session, SessionData } from './types'
+
+/**
+ * `session`, as the module itself, so that a default import and a bare `require` work.
+ *
+ * @example
+ * app.use(session({ redis, secret }))
+ */
+function callable(options: part.SessionOptions): part.SessionMiddleware {
+  return part.session(options)
+}
+
+declare namespace callable {
+  export const connectRedisSessions: typeof part.connectRedisSessions
+  export const session: typeof part.session
+  export type ConnectRedisSessionsOptions = part.ConnectRedisSessionsOptions
+  export type Cookie = part.Cookie
+  export type CookieOptions = part.CookieOptions
+  export type MoveOptions = part.MoveOptions
+  export type MoveProgress = part.MoveProgress
+  export type SessionInfo = part.SessionInfo
+  export type SessionMiddleware = part.SessionMiddleware
+  export type SessionOptions = part.SessionOptions
+  export type SessionSource = part.SessionSource
+  // The interfaces themselves, since an app cannot augment a type alias.
+  export type { Session, SessionData }
+}
+
+// Node finds the names that `import` may ask for by looking for assignments of this form.
+exports.connectRedisSessions = part.connectRedisSessions
+exports.session = part.session
+Object.assign(callable, exports)
+
+export = callable
