@@ -4,6 +4,7 @@ import { Entry, serialize } from './entry'
 import { callBack, withStatus } from './failures'
 import { destroy } from './logouts'
 import type { Data } from './merge'
+import { RequestSession } from './request-session'
 import type { Store } from './store'
 import type { Callback } from './types'
 
@@ -32,7 +33,8 @@ export class ById {
   }
 
   set(id: string, session: object, callback?: Callback): void {
-    this.#answer(this.#save(id, session as Data), callback)
+    if (session instanceof RequestSession && session.id === id) void session.save(callback)
+    else this.#answer(this.#save(id, session as Data), callback)
   }
 
   destroy(id: string, callback?: Callback): void {
@@ -50,11 +52,9 @@ export class ById {
   }
 
   /** Takes `session` as the successor of `data`, which `get` gave, or else as a new session. */
-  adopt(id: string, session: object, appCookie: CookieState, data?: object): Held {
+  adopt(id: string, session: object, appCookie: CookieState, data?: object): void {
     const loaded = data && this.#held.get(data)?.entry
-    const held = { entry: loaded ?? new Entry(this.#store, id), appCookie }
-    this.#held.set(session, held)
-    return held
+    this.#held.set(session, { entry: loaded ?? new Entry(this.#store, id), appCookie })
   }
 
   async #load(id: string): Promise<Data | null> {
@@ -68,9 +68,16 @@ export class ById {
 
   async #save(id: string, session: Data): Promise<void> {
     const known = this.#held.get(session)
-    const { entry, appCookie } = known?.entry.id === id ? known : this.adopt(id, session, this.#appCookie)
+    const { entry, appCookie } = known?.entry.id === id ? known : await this.#replacing(id, session)
     const req = session.req as IncomingMessage | undefined
     await entry.save(session, serialize(session, appCookie), appCookie, { req })
+  }
+
+  /** An unknown object takes the place of the stored data. As a new session it would sign a revoked user in again. */
+  async #replacing(id: string, session: object): Promise<Held> {
+    const held = { entry: new Entry(this.#store, id, await this.#store.peek(id)), appCookie: this.#appCookie }
+    this.#held.set(session, held)
+    return held
   }
 
   #answer<Value>(work: Promise<Value>, callback: Callback<Value> | undefined): void {

@@ -42,7 +42,8 @@ export class RedisStore extends ExpressStore implements UserSessions {
   }
 
   set(id: string, session: SessionData, callback?: Callback): void {
-    if (!this.#byId.knows(session)) this.#byId.adopt(id, session, this.#appCookie((session as { req?: Request }).req))
+    const { req } = session as { req?: Request }
+    if (req && !this.#byId.knows(session)) this.#byId.adopt(id, session, this.#appCookie(req))
     this.#byId.set(id, session, callback)
   }
 

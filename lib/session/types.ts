@@ -88,7 +88,7 @@ export interface Session {
 /** `req.sessionStore`: any session by its id. */
 export interface SessionsById {
   get(id: string, callback: Callback<Partial<SessionData> | null>): void
-  /** Saves the changes to an object that `get` gave. Any other object becomes a new session. */
+  /** Saves the changes to `req.session` or an object that `get` gave. Any other replaces the data, or makes a session. */
   set(id: string, data: Partial<SessionData>, callback?: Callback): void
   destroy(id: string, callback?: Callback): void
 }

@@ -87,6 +87,31 @@ describe.each([
     expect([await get(), await browser.read()]).toEqual([null, {}])
   })
 
+  test("req.sessionStore.set with the request's own session merges, and revives nothing", async () => {
+    const app = await start(redis)
+    const browser = await signIn(app, 1)
+    const set = ({ sessionStore, sessionID, session }) =>
+      promisify(sessionStore.set).call(sessionStore, sessionID, Object.assign(session, { a: 1 }))
+    const [early, late] = [await browser.begin(set), await browser.begin(set)]
+    await browser.write({ b: 2 })
+    await early()
+    expect(await browser.read()).toEqual({ userId: 1, a: 1, b: 2 })
+    await browser.visit(call('destroy'))
+    await late()
+    expect(await browser.read()).toEqual({})
+  })
+
+  test('req.sessionStore.set with a copy replaces the data, and is no new sign-in', async () => {
+    const app = await start(redis)
+    const browser = await new Browser(app).write({ userId: 1, a: 1 })
+    const set = ({ sessionStore }) => promisify(sessionStore.set).call(sessionStore, browser.id, { userId: 1, b: 2 })
+    await new Browser(app).visit(set)
+    expect([await browser.read(), (await app.sessions.list(1)).length]).toEqual([{ userId: 1, b: 2 }, 1])
+    await app.sessions.logoutAll(1)
+    await new Browser(app).visit(set)
+    expect(await browser.read()).toEqual({})
+  })
+
   test('reload shows what others wrote, and fails once the session has ended', async () => {
     const app = await start(redis)
     const browser = await signIn(app, 1)
