@@ -28,8 +28,8 @@ export class ById {
     this.#appCookie = appCookie
   }
 
-  get(id: string, callback: Callback<Data | null>): void {
-    this.#answer(this.#load(id), callback)
+  get(id: string, callback: Callback<Data | null>, slide = false): void {
+    this.#answer(this.#load(id, slide), callback)
   }
 
   set(id: string, session: object, callback?: Callback): void {
@@ -57,8 +57,8 @@ export class ById {
     this.#held.set(session, { entry: loaded ?? new Entry(this.#store, id), appCookie })
   }
 
-  async #load(id: string): Promise<Data | null> {
-    const loaded = await this.#store.load(id, true)
+  async #load(id: string, slide: boolean): Promise<Data | null> {
+    const loaded = await this.#store.load(id, slide)
     if (!loaded) return null
     const appCookie = this.#appCookie
     const data = { ...loaded.data, cookie: toExpressCookie({ ...appCookie, ...(loaded.data.cookie as object) }) }

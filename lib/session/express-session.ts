@@ -38,7 +38,7 @@ export class RedisStore extends ExpressStore implements UserSessions {
   }
 
   get(id: string, callback: Callback<SessionData | null>): void {
-    this.#byId.get(id, callback as Callback<object | null>)
+    this.#byId.get(id, callback as Callback<object | null>, true)
   }
 
   set(id: string, session: SessionData, callback?: Callback): void {
@@ -50,7 +50,7 @@ export class RedisStore extends ExpressStore implements UserSessions {
   /** `get` has slid the expiry already. But express-session also comes here when only the cookie has changed. */
   override touch(id: string, session: SessionData, callback?: Callback): void {
     if (this.#byId.knows(session)) this.#byId.set(id, session, callback)
-    else this.#byId.get(id, (error) => callback?.(error))
+    else this.get(id, (error) => callback?.(error))
   }
 
   destroy(id: string, callback?: Callback): void {

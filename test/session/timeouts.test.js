@@ -94,6 +94,17 @@ test('a passive request slides nothing, even when it writes', async () => {
   expect(await minutesLeft(browser)).toBe(3)
 })
 
+test('req.sessionStore.get slides nothing', async () => {
+  const app = await startApp(redis)
+  const browser = await signIn(app, 1)
+  await redis.pexpire(sessionKey(app, browser), 60_000)
+  const { body } = await new Browser(app).visit(
+    (req, res) => new Promise((done) => req.sessionStore.get(browser.id, (_error, data) => done(res.json(data)))),
+  )
+  expect(body.userId).toBe(1)
+  expect(await redis.pttl(sessionKey(app, browser))).toBeLessThanOrEqual(60_000)
+})
+
 test("use keeps the user's key alive as long as the session", async () => {
   const app = await startApp(redis, { idleTimeout: '10m' })
   const browser = await signIn(app, 1)
