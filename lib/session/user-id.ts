@@ -6,8 +6,13 @@ export type FindUser = (data: Data) => unknown
 /** Where apps and passport usually keep the user. */
 export function findUsualUser({ userId, passport, user }: Data): unknown {
   const serialized = isData(passport) ? passport.user : undefined
-  const fromPassport = isData(serialized) && !nameOf(serialized) ? (serialized.id ?? serialized) : serialized
+  const fromPassport = isData(serialized) && isWholeUser(serialized) ? (serialized.id ?? serialized) : serialized
   return userId ?? fromPassport ?? (isData(user) ? user.id : undefined)
+}
+
+/** A Mongoose document has a `toString` of its own, as an id has. Only its JSON tells it from one. */
+function isWholeUser(value: Data): boolean {
+  return (typeof value.toJSON === 'function' && isData(value.toJSON())) || !nameOf(value)
 }
 
 /** The text that an id stands for, if it stands for one user. */

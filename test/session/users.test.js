@@ -106,6 +106,13 @@ class ObjectId {
   }
 }
 
+/** As a Mongoose document, whose `toString` prints all its fields. */
+class Model {
+  id = 'ada'
+  toString = () => "{ _id: 'ada', name: 'Ada' }"
+  toJSON = () => ({ _id: 'ada', name: 'Ada' })
+}
+
 test.each([
   [{ userId: 0 }, '0'],
   [{ userId: 'a}{\n"b\u2028' }, 'a}{\n"b\u2028'],
@@ -113,6 +120,7 @@ test.each([
   [{ passport: { user: 42 } }, 42n],
   [{ passport: { user: new ObjectId() } }, new ObjectId()],
   [{ passport: { user: { id: 'ada', name: 'Ada' } } }, 'ada'],
+  [{ passport: { user: new Model() } }, 'ada'],
   [{ user: { id: 42 } }, 42],
   [{ account: { number: 7 } }, 7, (data) => data.account?.number],
 ])('the user of %j is found', async (fields, user, ...[userId]) => {
