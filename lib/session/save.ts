@@ -74,7 +74,9 @@ export class Save {
     let { json } = this.draft
     let data: Data = JSON.parse(json)
     if (current && current.json !== this.seen.json) {
-      data = merge(JSON.parse(this.seen.json), data, JSON.parse(current.json))
+      const { cookie, ...fields } = merge(JSON.parse(this.seen.json), data, JSON.parse(current.json))
+      // The cookie goes last, as `serialize` has it, or the next read would look like a change.
+      data = { ...fields, cookie }
       json = JSON.stringify(data)
     }
     const size = Buffer.byteLength(json)

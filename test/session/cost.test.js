@@ -39,6 +39,14 @@ describe.each([
   })
 })
 
+test('a read after a merge writes nothing and sends no cookie', async () => {
+  const browser = await signIn(await startApp(redis), 1)
+  const finish = await browser.begin((req) => Object.assign(req.session, { a: 1 }))
+  await browser.visit((req) => Object.assign(req.session.cookie, { maxAge: 7_200_000 }))
+  await finish()
+  expect(await browser.visit()).toMatchObject({ body: { userId: 1, a: 1 }, setCookie: undefined })
+})
+
 test.each([[{}], [{ maxAge: 86_400_000 }]])(
   'with the cookie %j a session is no larger than under connect-redis',
   async (cookie) => {
