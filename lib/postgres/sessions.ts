@@ -90,7 +90,7 @@ function ownTable(toSession: Layout['toSession'], toRow: Layout['toRow'] = () =>
     const data = toSession(row)
     // A promise would be stored as an empty session.
     if (isData(data) && typeof data.then === 'function') throw badOption('toSession', 'a function that is not async')
-    return data
+    return data ?? undefined
   }
   return { bare: true, id: 'id', expires: 'expires_at', select: '*', toSession: toSessionNow, toRow }
 }

@@ -102,7 +102,7 @@ export class Migration {
     if (timeLeft !== null && timeLeft <= 0) return undefined
     try {
       const found = read()
-      if (found == null) return undefined
+      if (found === undefined) return undefined
       if (!isData(found)) throw new TypeError('The data is not an object')
       const { cookie, ...fields } = found
       // The other attributes were the old app's settings, which the new app's replace.

@@ -7,7 +7,7 @@ export type Phase = 'prepare' | 'move'
 /** A session in the store that an app migrates from. */
 export interface Row {
   id: string
-  /** Gives the data, or nothing if the row is no session. Throws if the row cannot be read. */
+  /** Gives the data, or undefined if the row is no session. Throws if the row cannot be read. */
   read(): unknown
   /** Milliseconds. At most 0 if it has expired, and null if it never does. */
   timeLeft: number | null

@@ -39,7 +39,7 @@ describe("connect-pg-simple's table", () => {
       store,
       source,
       ids: async () => (await pool.query(`SELECT sid FROM ${table}`)).rows.map(({ sid }) => sid),
-      corrupt: (id) => pool.query(`UPDATE ${table} SET sess = '[]' WHERE sid = $1`, [id]),
+      corrupt: (id, json = '[]') => pool.query(`UPDATE ${table} SET sess = $2 WHERE sid = $1`, [id, json]),
       someoneWaits: () => until(() => count('pg_locks WHERE NOT granted')),
     }
   })

@@ -28,7 +28,7 @@ migrationSuite(async () => {
     store: new RedisStore({ client, prefix }),
     source: (phase) => connectRedisSessions({ redis: watched, prefix, phase, timeout: '10s' }),
     ids: async () => (await redis.keys('old*')).map((key) => key.slice(prefix.length)),
-    corrupt: (id) => redis.set(prefix + id, '{"userId":'),
+    corrupt: (id, json = '{"userId":') => redis.set(prefix + id, json),
     // Only a call that polls a lock is sent again and again.
     someoneWaits: () => until(() => proxy.sent.length > 8 && new Set(proxy.sent.slice(-5).map(String)).size === 1),
   }

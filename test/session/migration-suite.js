@@ -203,6 +203,13 @@ function migrationSuite(setUp) {
     expect(codes(prepare)).toEqual(['ERK_CORRUPT_SESSION'])
   })
 
+  test('a stored null is a bad row, and is kept', async () => {
+    const { id } = await signIn(old, 1)
+    await place.corrupt(id, 'null')
+    expect(await place.source('move').moveAll(move.sessions)).toEqual({ moved: 0, expired: 0, failed: 1 })
+    expect(await place.ids()).toEqual([id])
+  })
+
   test('moveAll refuses the phase prepare, and what is not a session middleware', async () => {
     await expect(place.source('prepare').moveAll(prepare.sessions)).rejects.toMatchObject({ code: 'ERK_WRONG_PHASE' })
     await expect(place.source('move').moveAll({})).rejects.toThrow('what session() returned')
