@@ -11,7 +11,7 @@ import type { Callback, UserId, UserSessions } from './types'
 export interface RedisStoreOptions extends Omit<Options, 'userId'> {
   /**
    * Finds the signed-in user in a session's data.
-   * @default the first of userId, passport.user, passport.user.id and user.id
+   * @default the first of userId, passport.user, passport.user.id and user.id, with _id in place of a missing id
    */
   userId?: ((data: Partial<SessionData>) => UserId | null | undefined) | undefined
 }

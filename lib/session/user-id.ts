@@ -6,8 +6,13 @@ export type FindUser = (data: Data) => unknown
 /** Where apps and passport usually keep the user. */
 export function findUsualUser({ userId, passport, user }: Data): unknown {
   const serialized = isData(passport) ? passport.user : undefined
-  const fromPassport = isData(serialized) && isWholeUser(serialized) ? (serialized.id ?? serialized) : serialized
-  return userId ?? fromPassport ?? (isData(user) ? user.id : undefined)
+  const fromPassport = isData(serialized) && isWholeUser(serialized) ? (idOf(serialized) ?? serialized) : serialized
+  return userId ?? fromPassport ?? (isData(user) ? idOf(user) : undefined)
+}
+
+/** A Mongoose document has an `id`, but is stored with only its `_id`. */
+function idOf(user: Data): unknown {
+  return user.id ?? user._id
 }
 
 /** A Mongoose document has a `toString` of its own, as an id has. Only its JSON tells it from one. */

@@ -133,6 +133,14 @@ test.each([
   expect(await browser.read()).toEqual({})
 })
 
+test('removing a model object is a final logout, though only its _id was stored', async () => {
+  const browser = await new Browser(await startApp(redis)).write({ user: new Model() })
+  const finish = await browser.begin((req) => Object.assign(req.session.user, { name: 'Ada L.' }))
+  await browser.write({ user: null })
+  await finish()
+  expect(await browser.read()).toEqual({ user: null })
+})
+
 test.each([[undefined], [null], [''], [{ id: 1 }], [Object.create(null)], [[1]], [Number.NaN], [true]])(
   '%j names no user',
   async (user) => {
