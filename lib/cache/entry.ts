@@ -91,6 +91,7 @@ export function decodeEntry(bytes: Buffer, clockOffset: number): Entry {
   const body = bytes.subarray(end + 1)
   const lifetime = { fresh, whileRevalidate, ifError, keep }
   const storedAt = Number(bytes.toString('latin1', TOKEN_LENGTH, HEADER_START)) + clockOffset
-  if (body.length !== size || Number.isNaN(storedAt + lifespan(lifetime)) || !tokens.length) throw new RangeError('The entry is damaged')
+  if (body.length !== size || Number.isNaN(storedAt + lifespan(lifetime)) || !tokens.length)
+    throw new RangeError('The entry is damaged')
   return { body, head, lifetime, stamp: new Map(tokens), loadMs, storedAt }
 }

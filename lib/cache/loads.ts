@@ -6,6 +6,7 @@ import { Flight, type Job, produce, within } from './flight'
 import { Lease } from './leases'
 import { forgetLocally } from './local-tier'
 import { SharedCalls } from './shared-calls'
+import { UnderWay } from './under-way'
 
 /** The pauses between looks at another process's lease. After the last, about a second in, its waiters start over. */
 const POLLS = [5, 10, 15, 20, 30, 40, 50, 50, 80, 100, 100, 100, 100, 100, 100, 100]
@@ -24,10 +25,10 @@ interface Claim {
 export class Loads {
   readonly #claims: SharedCalls<Claim | undefined>
   /** This process's flights, and its watches on other processes' flights, by the lease's token. */
-  readonly #flights = new Map<string, Flight>()
-  readonly #watches = new Map<string, Promise<undefined>>()
+  readonly #flights = new UnderWay<Flight>()
+  readonly #watches = new UnderWay<Promise<undefined>>()
   /** The loads that run without a lease because Redis failed, by key. */
-  readonly #unleased = new Map<string, Promise<Entry | undefined>>()
+  #unleased = new UnderWay<Promise<Entry | undefined>>()
 
   constructor(readonly entries: Entries) {
     this.#claims = new SharedCalls(entries.link)
@@ -75,7 +76,7 @@ export class Loads {
 
   /** After an invalidation, callers must not join the loads that Redis cannot vouch for. */
   forgetUnleased(): void {
-    this.#unleased.clear()
+    this.#unleased = new UnderWay()
   }
 
   #claim(job: Job, { version }: Found): Promise<Claim | undefined> {
@@ -91,7 +92,7 @@ export class Loads {
       if (holder === null) forgetLocally(job.place.key)
       if (holder !== lease.token) return { stamp, lease: holder ? new Lease(link, job.place, holder) : undefined }
       const flight = new Flight(this.entries, job, lease, stamp)
-      keepUntilSettled(this.#flights, lease.token, flight, flight.shared)
+      this.#flights.keep(lease.token, flight, flight.shared)
       return { stamp, lease, flight }
     } catch (error) {
       link.report(error as KitError)
@@ -110,7 +111,7 @@ export class Loads {
     let watch = this.#watches.get(lease.token)
     if (!watch) {
       watch = poll(lease)
-      keepUntilSettled(this.#watches, lease.token, watch, watch)
+      this.#watches.keep(lease.token, watch, watch)
     }
     return watch
   }
@@ -121,7 +122,7 @@ export class Loads {
     if (running) return within(patience, running)
     const result = produce(job)
     const shared = within(job.loadTimeout, result)
-    keepUntilSettled(this.#unleased, key, shared, shared)
+    this.#unleased.keep(key, shared, shared)
     return result
   }
 }
@@ -136,10 +137,4 @@ async function poll(lease: Lease): Promise<undefined> {
   }
   // A write may be waiting for this very read. It loses only the right to store, and invalidates instead.
   if (lease.isWrite) await lease.release()
-}
-
-function keepUntilSettled<Value>(map: Map<string, Value>, key: string, value: Value, work: Promise<unknown>): void {
-  const remove = () => map.get(key) === value && map.delete(key)
-  map.set(key, value)
-  work.then(remove, remove)
 }

@@ -31,7 +31,7 @@ const prolong = defineScript(`
 /** KEYS: a tag. */
 const remove = defineScript(`redis.call('UNLINK', KEYS[1])`)
 
-const toToken = (bytes: Buffer | null) => bytes && bytes.toString()
+const toToken = (bytes: Buffer | null) => bytes?.toString() ?? null
 
 /**
  * A tag is a key that holds a token. An entry records its tags' tokens and is valid while they are all in place. A token

@@ -20,7 +20,9 @@ class Lane {
   constructor(readonly timeout: number) {}
 }
 
-const EARLY = Number(process.env.EARLY)
+/** A turn that makes this many calls sends them at once, so that Redis works while the turn goes on. */
+const CALLS_WORTH_SENDING = 48
+
 const connections = new WeakMap<Client, Connection>()
 
 /** The one guarded path to Redis, shared by all the parts that were given one client. */
@@ -31,7 +33,7 @@ export class Connection {
   #unsent: [Lane, Batch][] = []
   readonly #beforeFlush: (() => void)[] = []
   #unanswered = 0
-  #calls = 0
+  #unsentCalls = 0
   /** ioredis fails a command with "max retries"; the reason, such as a wrong password, comes only as an event. */
   #connectionError: Error | undefined
 
@@ -71,7 +73,7 @@ export class Connection {
       this.#unanswered++
       if (this.#unsent.push([lane, batch]) === 1) this.#scheduleFlush()
     }
-    if (++this.#calls === EARLY) process.nextTick(() => this.#flush())
+    if (++this.#unsentCalls === CALLS_WORTH_SENDING) process.nextTick(() => this.#flush())
     return batch.add(keys, args)
   }
 
@@ -87,7 +89,7 @@ export class Connection {
     for (const listener of this.#beforeFlush.splice(0)) listener()
     const unsent = this.#unsent
     this.#unsent = []
-    this.#calls = 0
+    this.#unsentCalls = 0
     // A cleared Map stays linked to its next table, so one that has grown old would keep every later turn's calls alive.
     for (const lane of this.#lanes.values()) lane.filling = new Map()
     const sockets = mastersOf(this.client).map((master): Redis['stream'] | undefined => master.stream)

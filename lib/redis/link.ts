@@ -84,7 +84,7 @@ export class Link {
   }
 
   /**
-   * Calls a script. It is sent when this turn of the event loop ends, in no set order with the turn's calls to other
+   * Calls a script. It is sent by the end of this turn of the event loop, in no set order with the turn's calls to other
    * scripts. Rejects with ERK_REDIS_UNAVAILABLE (it may have run), ERK_REDIS_REFUSED or ERK_REDIS_CLOSED.
    */
   run<Reply>(script: Script<Reply>, keys: [string, ...string[]], args: Argument[] = []): Promise<Reply> {

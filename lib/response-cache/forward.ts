@@ -156,6 +156,7 @@ export class Forward {
     if (typeof terms === 'string') return terms
     if (this.#changes.cookie) return 'set-cookie'
     if (this.errand.credentials && !terms.shared) return 'credentials'
+    if (!this.#knewUser && !terms.shared) checkMountOrder(res.req, route)
     // Earlier middleware will send the cookie, but the handler caused it, and its page may show what it put there.
     if (this.#session && !terms.shared && this.#session !== sessionOf(res)) return 'session'
     const { vary, head } = this.#changes
@@ -165,7 +166,6 @@ export class Forward {
       this.#reportSize(length)
       return 'too-large'
     }
-    if (!this.#knewUser && !terms.shared) checkMountOrder(res.req, route)
     const age = Number(String(res.getHeader('Age')).match(/^\d{1,10}$/) ?? 0)
     return {
       head: { ...head, vary, variant: variantOf(vary, this.#request), shared: terms.shared, age },

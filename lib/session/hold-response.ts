@@ -24,7 +24,10 @@ export function holdResponse(res: ServerResponse, hooks: Hooks): void {
   const { writeHead, flushHeaders, write, end } = methods
   const holder = new Holder(res, { writeHead, flushHeaders, write, end }, hooks)
   // V8 puts a function literal that is assigned to a property in the old generation, where it would keep every request.
-  const via = (name: Name): Method => (...args) => holder.call(name, args)
+  const via =
+    (name: Name): Method =>
+    (...args) =>
+      holder.call(name, args)
   methods.writeHead = via('writeHead')
   methods.flushHeaders = via('flushHeaders')
   methods.write = via('write')

@@ -135,7 +135,7 @@ describe('cost', () => {
     const counts = await countCommands(world.redis, () =>
       times(100, () => cache.getOrLoad('k', () => 2, { tags: ['t'] })),
     )
-    expect(counts).toEqual({ evalsha: 2, mget: 3, pttl: 1 })
+    expect(counts).toEqual({ mget: 1, evalsha: 1, time: 1 })
   })
 
   test('a hit is one round trip, or two the first time that a process meets late tags', async () => {

@@ -11,7 +11,12 @@ const PAGE =
 async function siteWith(head, body) {
   await world.redis.flushall()
   await world.redis.mset(JSON.parse(TAGS).flat())
-  await world.redis.set(KEY, `AAAAAAAA00000000${Date.now()}[${body.length},60000,0,0,0,12,${TAGS},${head}]\n${body}`, 'PX', 60_000)
+  await world.redis.set(
+    KEY,
+    `AAAAAAAA00000000${Date.now()}[${body.length},60000,0,0,0,12,${TAGS},${head}]\n${body}`,
+    'PX',
+    60_000,
+  )
   world.prefix = 'erk:'
   return world.site(counting())
 }
