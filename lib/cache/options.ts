@@ -71,7 +71,8 @@ export interface EntryOptions<Value = unknown> extends LoadLimits {
   tags?: readonly Name[] | ((value: Value) => readonly Name[])
 }
 
-export interface KeepFreshOptions<Value = unknown> extends Omit<EntryOptions<Value>, 'ttl'> {
+export interface KeepFreshOptions<Value = unknown>
+  extends Omit<EntryOptions<Value>, 'ttl' | 'negativeTtl' | 'loadTimeout'> {
   /** The time between loads. */
   every: Duration
   /**
@@ -79,6 +80,16 @@ export interface KeepFreshOptions<Value = unknown> extends Omit<EntryOptions<Val
    * @default three times `every`
    */
   ttl?: Duration | undefined
+  /**
+   * The same for null and undefined.
+   * @default `ttl`
+   */
+  negativeTtl?: Duration | undefined
+  /**
+   * How long a load may take before another takes over.
+   * @default the longer of `every` and the cache's `loadTimeout`
+   */
+  loadTimeout?: Duration | undefined
 }
 
 export const DEFAULT_LIMITS = { loadTimeout: 20_000, maxSize: 4 * MIB }

@@ -46,7 +46,8 @@ type Mistake = keyof typeof MISTAKES
 const IGNORED = `positiveHits unsharedStore limit draftPolliHeaders onLimitReached headersDraftVersion headersResetTime
   knownOptions validationsConfig ipv6Subnet ipv6SubnetOrKeyGenerator windowMs`.split(/\s+/)
 
-export type Validations = { [Name in Mistake | 'default']?: boolean } & Record<string, boolean | undefined>
+/** Checks by their names in the manual, and `default` for the rest. */
+export type Validations = Record<string, boolean | undefined>
 
 /** Reads the option `validate` as the set of mistakes to look for. */
 export function readValidate(value: unknown, name: string): Set<Mistake> {

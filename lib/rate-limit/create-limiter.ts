@@ -38,7 +38,10 @@ export interface Limit {
 }
 
 export interface LimiterOptions extends CommonOptions, Partial<Limit> {
-  /** Several limits in place of `limit`. All are charged, or none. */
+  /**
+   * Several limits in place of `limit`. All are charged, or none.
+   * @default one limit, for which `limit` is required
+   */
   limits?: Limit[]
   /**
    * What to do while Redis is unavailable: count in this process, allow everything or deny everything.

@@ -24,7 +24,10 @@ export interface RequestLimit extends Omit<Limit, 'limit'> {
 }
 
 export interface RateLimitOptions extends Omit<LimiterOptions, 'limit' | 'limits'>, Partial<RequestLimit> {
-  /** Several limits in place of `limit`. All are charged, or none. */
+  /**
+   * Several limits in place of `limit`. All are charged, or none.
+   * @default one limit
+   */
   limits?: RequestLimit[]
   /** Another name for `limit`. */
   max?: number | FromRequest<number>
@@ -105,14 +108,20 @@ export interface RateLimitOptions extends Omit<LimiterOptions, 'limit' | 'limits
    * @default 'rateLimit'
    */
   requestPropertyName?: string
-  /** True means `onOutage: 'allow'`, and false `'deny'`. */
+  /**
+   * True means `onOutage: 'allow'`, and false `'deny'`.
+   * @default `onOutage` decides
+   */
   passOnStoreError?: boolean
   /**
    * Turns off all checks for mistakes in the deployment, or single ones by name.
    * @default true
    */
   validate?: boolean | Validations
-  /** Its `error` stands in for a missing `onError`. */
+  /**
+   * Its `error` stands in for a missing `onError`.
+   * @default process warnings
+   */
   logger?: { error(error: unknown): void }
 }
 

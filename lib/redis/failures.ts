@@ -20,7 +20,10 @@ export function refused(error: Error): KitError {
 }
 
 export function closed(): KitError {
-  return new KitError('ERK_REDIS_CLOSED', 'The Redis client was closed. Close it after the last request has ended')
+  return new KitError(
+    'ERK_REDIS_CLOSED',
+    'The Redis client was closed. Close it after the last request has ended, and let its retryStrategy never give up',
+  )
 }
 
 /** ioredis's errors carry the command's arguments, and Redis's messages may quote keys and arguments. */

@@ -12,9 +12,15 @@ export interface CreateRedisOptions
     Omit<ClusterOptions, keyof RedisOptions> {
   /** @default 6379 */
   port?: number | string
-  /** Some nodes of a Cluster. */
+  /**
+   * Some nodes of a Cluster.
+   * @default none: one server
+   */
   cluster?: Addresses
-  /** Some Sentinels. `name` then says which master to ask them for. */
+  /**
+   * Some Sentinels. `name` then says which master to ask them for.
+   * @default none: one server
+   */
   sentinels?: Addresses
 }
 

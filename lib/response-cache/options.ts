@@ -13,7 +13,10 @@ import { badOption, boolean, callable, type Duration, oneOf, optional, readOptio
 import { type CommonOptions, commonOptions, Link } from '../redis/link'
 
 export interface ResponseCacheOptions extends Partial<CommonOptions>, LoadLimits {
-  /** The cache whose connection, settings and local tier to use. Give this, or `redis`. */
+  /**
+   * The cache whose connection, settings and local tier to use. Give this, or `redis`.
+   * @default a cache of its own on `redis`
+   */
   cache?: Cache
   /**
    * How long a response is fresh, whatever lifetime its headers give. Jitter takes up to a tenth off.
