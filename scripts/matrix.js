@@ -4,18 +4,22 @@ const path = require('node:path')
 const { fromCondaForge } = require('./binaries')
 const { main, run, setUp } = require('./set-up')
 
+/** @type {Record<string, { node: string, server: string, packages: string[], skipped?: string[] }>} */
 const COMBINATIONS = {
   oldest: {
     node: 'nodejs=20',
     server: 'redis-server=6.2',
-    packages: ['express@4.21.0', 'ioredis@5.4.1', 'pg@8.11.0', 'express-session@1.18.0'],
+    packages: ['express@4.21.0', 'ioredis@5.4.1', 'pg@8.13.0', 'express-session@1.18.0'],
+    // The demo is an Express 5 app.
+    skipped: ['test/school/'],
   },
   valkey: { node: 'nodejs=22', server: 'valkey-server=9', packages: ['express@5.0.0', 'ioredis@5'] },
   newest: { node: 'nodejs=26', server: 'redis-server=8', packages: ['express@5', 'ioredis@6'] },
 }
 
 /** These test the checkout and its tools, which no version in the matrix changes. */
-const SKIPPED = 'test/(package|docs)/'
+const SKIPPED = ['test/package/', 'test/docs/']
+const COPIED = 'package.json package-lock.json tsconfig.json jest.config.js dist build docs examples scripts test'
 
 main(async () => {
   const chosen = process.argv.slice(2)
@@ -24,12 +28,12 @@ main(async () => {
   await setUp(['Redis', 'Postgres'])
   const checkout = path.join(__dirname, '..')
   const results = []
-  for (const [name, { node, server, packages }] of Object.entries(COMBINATIONS)) {
+  for (const [name, { node, server, packages, skipped = [] }] of Object.entries(COMBINATIONS)) {
     if (chosen.length && !chosen.includes(name)) continue
     const title = [node, server, ...packages].join(', ')
     console.log(`\n${name}: ${title}`)
     const cwd = path.join(checkout, '.matrix', name)
-    for (const entry of 'package.json package-lock.json jest.config.js dist build examples scripts test'.split(' ')) {
+    for (const entry of COPIED.split(' ')) {
       fs.rmSync(path.join(cwd, entry), { recursive: true, force: true })
       const filter = (/** @type {string} */ file) => path.basename(file) !== 'node_modules'
       fs.cpSync(path.join(checkout, entry), path.join(cwd, entry), { recursive: true, filter })
@@ -39,8 +43,8 @@ main(async () => {
     await run(['npm', 'install', '--ignore-scripts', '--legacy-peer-deps', '--save-dev', ...packages], { cwd })
 
     const env = { ...process.env, REDIS_SERVER: fromCondaForge(server.replace(/=.*/, ''), server) }
-    const jest = [fromCondaForge('node', node), 'node_modules/jest/bin/jest.js', '--testPathIgnorePatterns', SKIPPED]
-    const passed = await run(jest, { cwd, env }).then(
+    const jest = [fromCondaForge('node', node), 'node_modules/jest/bin/jest.js']
+    const passed = await run([...jest, '--testPathIgnorePatterns', ...SKIPPED, ...skipped], { cwd, env }).then(
       () => true,
       () => false,
     )

@@ -14,7 +14,7 @@ const answerError: ErrorRequestHandler = (error, _req, res, _next) => {
   res.status(status).json({ error: status < 500 ? error.message : 'The school cannot answer right now.' })
 }
 
-/** A small online school. Run as many instances of it as you like. */
+/** A small online school, on Express 5, which catches what its handlers reject. Run as many instances as you like. */
 export async function openSchool(
   redis: Redis,
   pool: Pool,

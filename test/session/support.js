@@ -9,11 +9,13 @@ const handlers = new Map()
 /** Serves `middleware`. Each request runs the handler that the test gave to `visit`. */
 async function serve(...middleware) {
   const app = express()
-  app.use(...middleware, async (req, res) => {
+  const handle = async (req, res) => {
     await handlers.get(req.get('X-Handler'))?.(req, res)
     const { cookie: _, ...data } = req.session ?? {}
     if (!res.headersSent) res.json(data)
-  })
+  }
+  // Express 4 does not catch a rejection.
+  app.use(...middleware, (req, res, next) => handle(req, res).catch(next))
   app.use((error, _req, res, _next) => res.status(error.status ?? 500).json({ code: error.code }))
   return { app, url: await listen(app) }
 }
