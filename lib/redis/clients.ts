@@ -11,6 +11,7 @@ export const SAFE_OPTIONS = {
   reconnectOnError: null,
   retryStrategy: retryDelay,
   sentinelRetryStrategy: retryDelay,
+  sentinelCommandTimeout: 1000,
   failoverDetector: true,
   commandTimeout: undefined,
   socketTimeout: undefined,
@@ -60,16 +61,28 @@ export function duplicate(parent: Client, options?: RedisOptions): Client {
     ? parent.duplicate([], { ...SAFE_CLUSTER_OPTIONS, redisOptions: safeNodeOptions(parent.options.redisOptions) })
     : parent.duplicate({ ...SAFE_OPTIONS, ...options })
   whenClosed(parent, () => close(child))
-  absorbErrors(child)
+  harden(child)
   return child
 }
 
-/** Failures surface on the calls that they fail. Without a listener ioredis would print each one too. */
-export function absorbErrors(client: Client): void {
+/** Does for a client what no option of ioredis's does. */
+export function harden(client: Client): void {
+  // Failures surface on the calls that they fail. Without a listener ioredis would print each one too.
   client.on('error', (error: { command?: { name: string } }) => {
     // When Redis refuses the database's number, ioredis carries on in database 0, which may be another app's.
     if (error.command?.name === 'select' && !isCluster(client)) hangUp(client)
   })
+  if (!isCluster(client) && client.options.sentinels) outliveFailovers(client)
+}
+
+/** ioredis 5 ends a client for good if it hears of a failover while it is asking the Sentinels for the master. */
+function outliveFailovers(client: Redis): void {
+  const connector: { connecting: boolean; disconnect(): void } = Reflect.get(client, 'connector')
+  const disconnect = connector.disconnect.bind(connector)
+  connector.disconnect = () => {
+    disconnect()
+    connector.connecting = !isClosed(client)
+  }
 }
 
 /** A Cluster replaces a lost node itself, so its nodes must not reconnect. */

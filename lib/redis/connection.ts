@@ -7,7 +7,17 @@ import { duplicate, isClosed, safeClients } from './clients'
 import { Timeout, withDeadline } from './deadline'
 import { closed, isOutage, refused, unavailable } from './failures'
 import { type Argument, defineScript, type Script } from './script'
-import { addressOf, type Client, hangUp, masterOf, mastersOf, refreshSlots, shardOf, slotOf } from './topology'
+import {
+  addressOf,
+  type Client,
+  hangUp,
+  isCluster,
+  masterOf,
+  mastersOf,
+  refreshSlots,
+  shardOf,
+  slotOf,
+} from './topology'
 import { Warnings } from './warnings'
 
 /** KEYS: a key that does not exist. A write, so that a read-only server fails it, and one that needs no memory. */
@@ -54,7 +64,11 @@ export class Connection {
     const remember = (error?: Error) => {
       this.#connectionError = error
     }
-    this.client.on('error', remember).on('node error', remember).on('ready', remember)
+    this.client.on('error', remember).on('node error', remember)
+    this.client.on('ready', () => {
+      // ioredis 5 says so even when its database was refused and the kit has hung up.
+      if (isCluster(this.client) || !this.client.stream.destroyed) remember()
+    })
     connections.set(parent, this)
   }
 

@@ -1,8 +1,8 @@
 import { isDeepStrictEqual } from 'node:util'
 import { type Callback, Cluster, Redis, type RedisOptions } from 'ioredis'
 import {
-  absorbErrors,
   close,
+  harden,
   isClosed,
   SAFE_CLUSTER_OPTIONS,
   SAFE_OPTIONS,
@@ -39,7 +39,7 @@ export function createRedis(first?: string | CreateRedisOptions, second?: Create
   for (const [client, known] of open) if (!isClosed(client) && isDeepStrictEqual(known, settings)) return client
 
   const client = connect(settings)
-  absorbErrors(client)
+  harden(client)
   client.quit = boundedQuit(client, settings.server)
   open.set(client, settings)
   whenClosed(client, () => open.delete(client))

@@ -11,6 +11,8 @@ async function connect(place, options) {
   const redis = typeof place === 'string' ? createRedis(place, own) : createRedis({ ...place, ...own })
   atEnd(() => redis.quit())
   await until(() => redis.status === 'ready')
+  // ioredis 5 is ready before its last greeting has been answered.
+  await redis.ping()
   return redis
 }
 

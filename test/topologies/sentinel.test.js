@@ -1,6 +1,6 @@
 const { randomUUID } = require('node:crypto')
 const request = require('supertest')
-const { connect, plainClient, startRedis, until } = require('../support')
+const { connect, plainClient, startProxy, startRedis, until } = require('../support')
 const { expectEveryPartToWork, signIn, twoInstances, whoIs } = require('./every-part')
 
 async function startSentinel() {
@@ -14,7 +14,7 @@ async function startSentinel() {
   const { url, host, port } = await startRedis({ config, args: ['--sentinel'] })
   const sentinel = plainClient(url, { enableReadyCheck: false })
   await until(async () => (await sentinel.call('SENTINEL', 'REPLICAS', 'main'))[0].includes('ok'))
-  return { master, replica, replicaAdmin, sentinel, place: { sentinels: [{ host, port }], name: 'main' } }
+  return { master, replica, replicaAdmin, sentinel, url, place: { sentinels: [{ host, port }], name: 'main' } }
 }
 
 const FAILOVERS = {
@@ -42,6 +42,28 @@ test.each(Object.keys(FAILOVERS))('every part follows a failover when %s, and lo
   await whoIs(instances.a, stays).expect(200, { user: 'ada' })
   await whoIs(instances.a, leaves).expect(200, {})
   await expectEveryPartToWork(instances)
+})
+
+test('a client that hears of a failover while it asks for the master goes on', async () => {
+  const { master, replica, sentinel, url, place } = await startSentinel()
+  const proxy = await startProxy({ url, ...place.sentinels[0] })
+  const redis = await connect({ ...place, sentinels: [{ host: proxy.host, port: proxy.port }] })
+  await until(async () => /cmd=subscribe/.test(await sentinel.client('LIST')))
+
+  const held = proxy.hold('replies')
+  await master.stop()
+  await until(() => redis.status === 'connecting' && held.length)
+  await until(async () => (await sentinel.sentinel('MASTER', 'main')).includes(`${replica.port}`))
+  proxy.restore()
+  await until(() => redis.status === 'ready')
+  expect(await redis.config('GET', 'port')).toContain(`${replica.port}`)
+})
+
+test('a frozen Sentinel is passed over', async () => {
+  const [{ place }, frozen] = await Promise.all([startSentinel(), startRedis()])
+  frozen.child.kill('SIGSTOP')
+  const redis = await connect({ ...place, sentinels: [{ host: frozen.host, port: frozen.port }, ...place.sentinels] })
+  expect(await redis.ping()).toBe('PONG')
 })
 
 test('a logout that waits for a lagging replica stalls no other request, and says when it is unconfirmed', async () => {
