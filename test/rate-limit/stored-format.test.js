@@ -4,13 +4,14 @@ const { ALGORITHMS, useRedis } = require('./support')
 
 const kit = useRedis()
 const TIME = 1_800_000_000_000
+const bytes = (hex) => Buffer.from(hex.replaceAll(' ', ''), 'hex')
 
 /** Under 10 a minute: 4 were spent at TIME and 3 at TIME + 61 s. Then what is in use at TIME + 70 s. */
 const FIXTURES = [
-  ['fixed-window', '1800000061000 3', 3],
+  ['fixed-window', bytes('0080e4d385317a42 0000000000000840'), 3],
   ['sliding-log', ['1800000061000', '1800000061000', '1800000061000'], 3],
-  ['sliding-counter', '1800000060000 3 4', 6],
-  ['token-bucket', '1800000061000 180000 10 1800000061000', 2],
+  ['sliding-counter', bytes('0000a6d385317a42 0000000000000840 0000000000001040'), 6],
+  ['token-bucket', bytes('0080e4d385317a42 0000000000f90541 0000000000002440 0080e4d385317a42'), 2],
 ]
 
 test.each(FIXTURES)('%s opens and writes its fixture', async (algorithm, fixture, used) => {
@@ -23,7 +24,7 @@ test.each(FIXTURES)('%s opens and writes its fixture', async (algorithm, fixture
 
   await written.consume(TIME, 4)
   await written.consume(TIME + 61_000, 3)
-  expect(await (isList ? kit.redis.lrange('new', 0, -1) : kit.redis.get('new'))).toEqual(fixture)
+  expect(await (isList ? kit.redis.lrange('new', 0, -1) : kit.redis.getBuffer('new'))).toEqual(fixture)
 })
 
 test('keys keep their names', async () => {
@@ -50,6 +51,8 @@ test('a block is a key that has not expired', async () => {
 describe.each(ALGORITHMS)('%s', (algorithm) => {
   test.each([
     ['text', (key) => kit.redis.set(key, '12 nonsense')],
+    ...[16, 24, 32].map((length) => [`${length} digits`, (key) => kit.redis.set(key, '1'.repeat(length))]),
+    ['long text', (key) => kit.redis.set(key, 'x'.repeat(100))],
     ['a hash', (key) => kit.redis.hset(key, 'a', 1)],
     ['a list of text', (key) => kit.redis.rpush(key, 'nonsense')],
   ])('reports and replaces %s', async (_, corrupt) => {

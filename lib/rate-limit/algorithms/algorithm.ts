@@ -20,17 +20,23 @@ export interface Algorithm {
 /** For algorithms that multiply a count by the window: Lua's numbers are doubles, as JavaScript's are. */
 export const largestFactor = (window: number): number => Math.floor(Number.MAX_SAFE_INTEGER / window)
 
-/** Lua that every algorithm may call. `load` and `save` keep whole numbers in one string, with spaces between. */
+/**
+ * Lua that every algorithm may call. `load` and `save` keep a time and some counts in one string, in a format of Lua's
+ * `struct`, which costs Redis less than text.
+ */
 export const helpers = `
   local function whole(number)
     return string.format('%.0f', number)
   end
 
-  local function load(key, pattern)
+  local function load(key, format)
     local state = redis.call('GET', key)
-    if state then return assert(string.match(state, pattern)) end
+    if not state then return end
+    local time, first, second, third = struct.unpack(format, state)
+    assert(#state == struct.size(format) and time % 1 == 0 and time >= 0 and time < 2 ^ 48)
+    return time, first, second, third
   end
 
   local function save(key, expiresAt, format, ...)
-    redis.call('SET', key, string.format(format, ...), 'PX', whole(math.max(1, expiresAt - now())))
+    redis.call('SET', key, struct.pack(format, ...), 'PX', whole(math.max(1, expiresAt - now())))
   end`

@@ -6,15 +6,15 @@ export const fixedWindow: Algorithm = {
   lua: `
     local function add(meter, units)
       meter.count = math.max(0, meter.count + units)
-      save(meter.key, meter.start + meter.window, '%.0f %.0f', meter.start, meter.count)
+      save(meter.key, meter.start + meter.window, '<dd', meter.start, meter.count)
     end
 
     return {
       read = function(meter)
-        local start, count = load(meter.key, '^(%d+) (%d+)$')
+        local start, count = load(meter.key, '<dd')
         if not start or start + meter.window <= now() then start, count = now(), 0 end
-        meter.start, meter.count = tonumber(start), tonumber(count)
-        return meter.count
+        meter.start, meter.count = start, count
+        return count
       end,
 
       wait = function(meter)

@@ -9,7 +9,7 @@ export const slidingCounter: Algorithm = {
   largestLimit: largestFactor,
   lua: `
     local function store(meter)
-      save(meter.key, meter.start + 2 * meter.window, '%.0f %.0f %.0f', meter.start, meter.current, meter.previous)
+      save(meter.key, meter.start + 2 * meter.window, '<ddd', meter.start, meter.current, meter.previous)
     end
 
     -- How far into the next window only 'kept' of a window's 'count' hits still count.
@@ -19,8 +19,8 @@ export const slidingCounter: Algorithm = {
 
     return {
       read = function(meter)
-        local start, current, previous = load(meter.key, '^(%d+) (%d+) (%d+)$')
-        start, current, previous = tonumber(start or 0), tonumber(current or 0), tonumber(previous or 0)
+        local start, current, previous = load(meter.key, '<ddd')
+        if not start then start, current, previous = 0, 0, 0 end
         if start + meter.window <= now() then start, current, previous = start + meter.window, 0, current end
         local faded = 1 + math.floor(math.max(0, now() - start) * previous / meter.window)
         local used = current + math.max(0, previous - faded)

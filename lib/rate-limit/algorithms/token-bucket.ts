@@ -11,17 +11,17 @@ export const tokenBucket: Algorithm = {
     local function add(meter, tokens)
       meter.debt, meter.rate = math.max(0, meter.debt + tokens * meter.window), meter.limit
       local fullAt = meter.time + math.ceil(meter.debt / meter.rate)
-      save(meter.key, fullAt, '%.0f %.0f %.0f %.0f', meter.time, meter.debt, meter.rate, meter.lastFull)
+      save(meter.key, fullAt, '<dddd', meter.time, meter.debt, meter.rate, meter.lastFull)
     end
 
     return {
       read = function(meter)
-        local time, debt, rate, lastFull = load(meter.key, '^(%d+) (%d+) ([1-9]%d*) (%d+)$')
+        local time, debt, rate, lastFull = load(meter.key, '<dddd')
         -- A lowered limit slows the refill only from the next spend, since the key's expiry was set by the old one.
         meter.rate = math.max(meter.limit, rate or 0)
         meter.time = math.max(now(), time or 0)
         meter.debt = time and math.max(0, debt - (meter.time - time) * meter.rate) or 0
-        meter.lastFull = meter.debt > 0 and tonumber(lastFull) or now()
+        meter.lastFull = meter.debt > 0 and lastFull or now()
         return math.ceil(meter.debt / meter.window)
       end,
 
