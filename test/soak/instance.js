@@ -13,7 +13,23 @@ function plant([file, right, wrong]) {
     name === target ? module._compile(source.replace(right, wrong), name) : load(module, name)
 }
 
+/** At their real sizes the kit's tables would take millions of operations to fill, and would hide a leak until then. */
+function shrinkTables() {
+  const { LRUCache } = require('lru-cache')
+  class Small extends LRUCache {
+    constructor({ max, maxSize, ...options }) {
+      super({
+        ...options,
+        ...(max && { max: Math.ceil(max / 50) }),
+        ...(maxSize && { maxSize: Math.ceil(maxSize / 50) }),
+      })
+    }
+  }
+  require.cache[require.resolve('lru-cache')].exports = { LRUCache: Small }
+}
+
 function soakApp({ place, bug }) {
+  shrinkTables()
   if (bug) plant(BUGS[bug])
   require('node:v8').setFlagsFromString('--expose-gc')
   const collectGarbage = require('node:vm').runInNewContext('gc')
