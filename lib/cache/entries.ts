@@ -1,7 +1,8 @@
 import { LRUCache } from 'lru-cache'
 import { KitError } from '../errors'
 import type { Link } from '../redis/link'
-import { defineScript, MGET } from '../redis/script'
+import { MGET } from '../redis/script'
+import { Clocks } from './clocks'
 import { decodeEntry, type Entry, type Found, TOKEN_LENGTH } from './entry'
 import type { LocalTier } from './local-tier'
 import { SharedCalls } from './shared-calls'
@@ -9,9 +10,6 @@ import type { Tags } from './tags'
 
 /** How many characters of tags are remembered for entries, in all. */
 const HINTS_SIZE = 2_000_000
-
-/** KEYS: any key of the server to ask. Returns its time. */
-const readClock = defineScript<number>('return now()')
 
 const NOTHING: Found = { version: '' }
 
@@ -21,7 +19,7 @@ type Look = Found | { unchecked: Entry; checked: Promise<Found | undefined> } | 
 /** Reads entries, and checks them against their tags. */
 export class Entries {
   readonly #looks: SharedCalls<Look>
-  readonly #offsets: SharedCalls<number>
+  readonly #clocks: Clocks
   /** The tags that an entry had beyond those that its callers name, so that they can be asked for up front. */
   readonly #hints = new LRUCache<string, string[]>({
     maxSize: HINTS_SIZE,
@@ -34,7 +32,7 @@ export class Entries {
     readonly local: LocalTier | undefined,
   ) {
     this.#looks = new SharedCalls(link)
-    this.#offsets = new SharedCalls(link)
+    this.#clocks = new Clocks(link)
   }
 
   /** `tags` are those that the entry is expected to carry. Gives undefined, and reports, if Redis fails. */
@@ -83,19 +81,10 @@ export class Entries {
 
   /** `neighbour` is a key on the same server, which the reads of one turn have in common. */
   #read(key: string, neighbour: string): Promise<Found> {
-    const replies = Promise.all([this.link.run(MGET, [key]), this.#clockOffset(neighbour)])
+    const replies = Promise.all([this.link.run(MGET, [key]), this.#clocks.offsetOf(neighbour)])
     const found = replies.then(([bytes, clockOffset]) => this.#decode(bytes, clockOffset))
     this.local?.fill(key, found)
     return found
-  }
-
-  /** What to add to a time on the clock of the server that holds `key`, to put it on `performance.now()`. */
-  #clockOffset(key: string): Promise<number> {
-    const known = this.#offsets.get(key)
-    if (known) return known
-    const askedAt = performance.now()
-    const offset = this.link.run(readClock, [key]).then((time) => askedAt - time)
-    return this.#offsets.add(key, offset)
   }
 
   #decode(bytes: Buffer | null, clockOffset: number): Found {

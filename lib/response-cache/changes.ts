@@ -10,11 +10,14 @@ const NEVER_STORED = new Set(
 /** Tells what the handler does to a response's headers from what earlier middleware did, which is each request's own. */
 export class HeaderChanges {
   readonly #before: Header[]
+  /** Their values, by their names in lower case. */
+  readonly #earlier = new Map<string, string[]>()
   /** A handler may set a header to the value that it happens to have for this request. */
   readonly #touched = new Set<string>()
 
   constructor(readonly res: ServerResponse) {
     this.#before = headersOf(res)
+    for (const [name, value] of this.#before) this.#earlier.set(name.toLowerCase(), valuesOf(value))
     const { setHeader } = res
     const noteAndSet: typeof setHeader = (name, value) => {
       this.#touched.add(String(name).toLowerCase())
@@ -25,15 +28,15 @@ export class HeaderChanges {
 
   /** Whether the handler has set a cookie. */
   get cookie(): boolean {
-    const now = [this.res.getHeader('set-cookie') ?? []].flat()
-    return now.some((cookie) => !this.#earlier('set-cookie').includes(`${cookie}`))
+    const now = valuesOf(copyOf(this.res.getHeader('set-cookie') ?? []))
+    return now.some((cookie) => !this.#earlier.get('set-cookie')?.includes(cookie))
   }
 
   /** The request headers that the handler's output may depend on. */
   get vary(): string[] {
     const names = new Set(listOf(this.res.getHeader('vary')).map((name) => name.toLowerCase()))
     // Earlier middleware may pick a language for the handler. But one that names Origin is cors, which runs anew.
-    const fromCors = !this.#touched.has('vary') && `${this.#earlier('vary')}` === `${this.res.getHeader('vary')}`
+    const fromCors = !this.#touched.has('vary') && `${this.#earlier.get('vary')}` === `${this.res.getHeader('vary')}`
     if (fromCors) names.delete('origin')
     return [...names].sort()
   }
@@ -45,7 +48,8 @@ export class HeaderChanges {
     const append: Header[] = []
     for (const [name, value] of headersOf(res)) {
       const lower = name.toLowerCase()
-      const [earlier, values] = [this.#earlier(lower), [value].flat()]
+      const earlier = this.#earlier.get(lower) ?? []
+      const values = valuesOf(value)
       const kept = earlier.length > 0 && earlier.every((each, index) => each === values[index])
       if (kept && values.length === earlier.length && !this.#touched.has(lower)) continue
       if (lower === 'vary') append.push(['Vary', values.join(', ')])
@@ -66,16 +70,16 @@ export class HeaderChanges {
     for (const [name, value] of this.#before) if (!res.hasHeader(name)) res.setHeader(name, value)
     this.#touched.clear()
   }
-
-  #earlier(name: string): string[] {
-    return [this.#before.find((header) => header[0].toLowerCase() === name)?.[1] ?? []].flat()
-  }
 }
 
 /** A copy of the headers, with their names as they were written. */
 export function headersOf(res: ServerResponse): Header[] {
   const names = (res as ServerResponse & { getRawHeaderNames(): string[] }).getRawHeaderNames()
   return names.map((name) => [name, copyOf(res.getHeader(name))])
+}
+
+function valuesOf(value: Header[1]): string[] {
+  return typeof value === 'string' ? [value] : value
 }
 
 function copyOf(value: OutgoingHttpHeaders[string]): Header[1] {

@@ -9,6 +9,7 @@ const LASTING = [200, 203, 204, 300, 301, 308]
 /** Stored only if their own headers give a lifetime. */
 const TEMPORARY = [302, 303, 307]
 const NEGATIVE = [404, 410]
+const STORABLE = new Set([...LASTING, ...TEMPORARY, ...NEGATIVE])
 
 /** How long a stale response with a validator stays, to be revalidated. */
 const KEEP = 60_000
@@ -28,7 +29,7 @@ export function termsOf(res: ServerResponse, route: Route): Terms | string {
   const directives = directivesOf(header('cache-control') || header('pragma'))
   const seconds = (name: string) => Math.min(Number(directives.get(name)?.match(/^\d+$/) ?? 0) * 1000, LONGEST)
 
-  if (![...LASTING, ...TEMPORARY, ...NEGATIVE].includes(status)) return 'status'
+  if (!STORABLE.has(status)) return 'status'
   if (directives.has('no-store')) return 'no-store'
   if (directives.has('private')) return 'private'
   if (/^(text\/event-stream|multipart\/x-mixed-replace)/i.test(header('content-type'))) return 'stream'
@@ -60,6 +61,7 @@ export function termsOf(res: ServerResponse, route: Route): Terms | string {
 
 /** Names are case-insensitive, and the first of two counts (RFC 9111, 5.2 and 4.2.1). */
 function directivesOf(header: string): Map<string, string> {
+  if (!header) return new Map()
   const matches = [...header.toLowerCase().matchAll(/([\w-]+)(?:\s*=\s*(?:"([^"]*)"|([^\s,;]*)))?/g)]
   return new Map(matches.reverse().map(([, name = '', quoted, bare]) => [name, quoted ?? bare ?? '']))
 }

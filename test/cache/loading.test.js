@@ -135,7 +135,15 @@ describe('cost', () => {
     const counts = await countCommands(world.redis, () =>
       times(100, () => cache.getOrLoad('k', () => 2, { tags: ['t'] })),
     )
-    expect(counts).toEqual({ mget: 1, evalsha: 1, time: 1 })
+    expect(counts.mget).toBe(1)
+    expect(counts.time ?? 0).toBeLessThanOrEqual(1)
+  })
+
+  test("a hit is a plain MGET, with a look at Redis's clock now and then", async () => {
+    const hit = () => countCommands(world.redis, () => cache.getOrLoad('k', () => 1))
+    await hit()
+    await until(async () => Object.keys(await hit()).join() === 'mget')
+    await until(async () => (await hit()).time === 1)
   })
 
   test('a hit is one round trip, or two the first time that a process meets late tags', async () => {

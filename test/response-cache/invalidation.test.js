@@ -152,9 +152,9 @@ describe('on its own', () => {
     expect(await trips('/?cache-tag=x&vary=accept')).toBe(2)
   })
 
-  test("with a cache's local tier a hit runs no script", async () => {
+  test("with a cache's local tier a hit reads nothing from Redis", async () => {
     const site = await world.site(counting(), { local: true })
-    await until(async () => !(await countCommands(world.redis, () => site.get())).evalsha)
+    await until(async () => !(await countCommands(world.redis, () => site.get())).mget)
     await site.pages.purge('/')
     expect(await site.text()).toBe('2')
   })
