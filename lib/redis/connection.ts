@@ -62,7 +62,7 @@ export class Connection {
   private constructor(readonly parent: Client) {
     this.client = safeClients.has(parent) ? parent : duplicate(parent)
     const remember = (error?: Error) => {
-      this.#connectionError = error
+      if (error?.name !== 'MaxRetriesPerRequestError') this.#connectionError = error
     }
     this.client.on('error', remember).on('node error', remember)
     this.client.on('ready', () => {
