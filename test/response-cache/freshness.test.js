@@ -3,7 +3,7 @@ const compression = require('compression')
 const { session } = require('express-redis-kit')
 const { age, times, waiting } = require('../cache/support')
 const { gate, until } = require('../support')
-const { answerTo, counting, useSites } = require('./support')
+const { answerTo, counting, sendFile, useSites } = require('./support')
 
 const world = useSites()
 const ttlOf = ({ cache }) => Number(cache.match(/^hit; ttl=(-?\d+)$/)?.[1])
@@ -88,7 +88,7 @@ describe('conditional requests', () => {
 
   test('a file gets 304 whether or not it can be stored', async () => {
     for (const maxSize of [10, 100_000]) {
-      const site = await world.site((_req, res) => res.sendFile(__filename), { maxSize })
+      const site = await world.site((_req, res) => sendFile(res, __filename), { maxSize })
       const { etag } = (await site.get(`/?first${maxSize}`)).headers
       expect((await site.get(`/?${maxSize}`, { 'if-none-match': etag })).status).toBe(304)
       expect((await site.get(`/?${maxSize}`)).text).toMatch('whether or not')
@@ -166,7 +166,7 @@ describe('stale-while-revalidate', () => {
     const chain = { before: [sessions], after: [] }
     chain[side].push(compression())
     const handler = (_req, res, run) =>
-      res.set('X-Run', run).sendFile(require.resolve('ioredis/built/Redis.js'), { etag: false, lastModified: false })
+      sendFile(res.set('X-Run', run), require.resolve('ioredis/built/Redis.js'), { etag: false, lastModified: false })
     const site = await world.site(handler, { ...chain, staleWhileRevalidate: '1m' })
     const get = () => site.get('/', { 'accept-encoding': 'gzip' })
     const { body } = await get()

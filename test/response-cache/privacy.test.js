@@ -3,7 +3,7 @@ const expressSession = require('express-session')
 const { responseCache, session } = require('express-redis-kit')
 const { times, waiting } = require('../cache/support')
 const { gate, until } = require('../support')
-const { counting, useSites } = require('./support')
+const { counting, sendFile, useSites } = require('./support')
 
 const world = useSites()
 
@@ -93,7 +93,7 @@ describe('credentials', () => {
   })
 
   test("sendFile's default header does not mark a file for sharing", async () => {
-    const site = await world.site((_req, res) => res.sendFile(__filename))
+    const site = await world.site((_req, res) => sendFile(res, __filename))
     expect((await site.get('/', { cookie: 'a' })).cache).toMatch('detail=credentials')
   })
 

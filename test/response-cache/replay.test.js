@@ -8,7 +8,7 @@ const cors = require('cors')
 const helmet = require('helmet')
 const { waiting } = require('../cache/support')
 const { gate, until } = require('../support')
-const { counting, useSites } = require('./support')
+const { counting, sendFile, useSites } = require('./support')
 
 const world = useSites()
 const BYTES = randomBytes(200_000)
@@ -21,7 +21,7 @@ const HANDLERS = {
   'end with only an encoding': (res) => res.end(undefined, 'utf8'),
   'no content': (res) => res.sendStatus(204),
   redirect: (res) => res.redirect(301, '/there'),
-  sendFile: (res) => res.sendFile(__filename),
+  sendFile: (res) => sendFile(res, __filename),
   pipe: (res) => Readable.from([BYTES, BYTES]).pipe(res),
   pipeline: (res) => pipeline(Readable.from([TEXT, TEXT]), res.type('text')),
   'write with a reused buffer': (res) => {
@@ -106,7 +106,7 @@ test.each([10, 100_000])(
 )
 
 test('a range or a precondition goes to the handler', async () => {
-  const site = await world.site((_req, res) => res.sendFile(__filename))
+  const site = await world.site((_req, res) => sendFile(res, __filename))
   await site.get()
   const answer = await site.get('/', { range: 'bytes=0-4' })
   expect((await site.get('/', { 'if-match': '"other"' })).status).toBe(412)

@@ -1,5 +1,6 @@
 const http = require('node:http')
 const { once } = require('node:events')
+const { basename, dirname } = require('node:path')
 const { buffer } = require('node:stream/consumers')
 const express = require('express')
 const { responseCache } = require('express-redis-kit')
@@ -40,4 +41,7 @@ const counting =
   (_req, res, run) =>
     res.status(status).set(headers).send(`${run}`)
 
-module.exports = { answerTo, counting, useSites }
+/** Express 5 refuses a path with a hidden folder in it, as a checkout's may be, unless that is part of the root. */
+const sendFile = (res, file, options) => res.sendFile(basename(file), { root: dirname(file), ...options })
+
+module.exports = { answerTo, counting, sendFile, useSites }
