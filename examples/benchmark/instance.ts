@@ -61,9 +61,9 @@ export class Instance {
   }
 
   async burst(seconds: number): Promise<Burst> {
-    const { connections, misses } = this.scenario
+    const { connections, urls } = this.scenario
     const load = `-t1 -c${connections} -d${seconds}s -s examples/benchmark/load.lua http://127.0.0.1:${this.#port}`
-    const script = [this.#usersFile, `${++this.#bursts}`, misses ? 'misses' : 'hits']
+    const script = [this.#usersFile, `${++this.#bursts}`, `${urls}`]
     const { stdout } = await promisify(execFile)(process.env.WRK ?? 'wrk', [...load.split(' '), '--', ...script])
     const burst: Burst = JSON.parse(stdout.slice(stdout.lastIndexOf('{')))
     assert.equal(burst.errors, 0, `${this.contender.name} failed ${burst.errors} requests`)
@@ -82,9 +82,11 @@ export class Instance {
   }
 
   async #check(user: string, cookie: string): Promise<void> {
-    const { statusCode, headers, body } = await this.#get(`/lessons/${user}`, user, cookie)
+    const { urls } = this.scenario
+    const id = urls === 'new' ? user : `${Number(user) % urls}`
+    const { statusCode, headers, body } = await this.#get(`/lessons/${id}`, user, cookie)
     assert.equal(statusCode, 200, `${this.contender.name} answered ${statusCode}`)
-    assert.equal(JSON.parse(body).id, user, `${this.contender.name} gave a wrong answer`)
+    assert.equal(JSON.parse(body).id, id, `${this.contender.name} gave a wrong answer`)
     assert.equal('x-ratelimit-remaining' in headers, 'limit' in this.contender)
   }
 

@@ -1,25 +1,25 @@
--- wrk script. Arguments: a file with a line "user cookie" for each user, a seed, and "misses" or "hits".
-local requests, users, cookies, position, seed, misses = {}, {}, {}, 0, 0, false
+-- wrk script. Arguments: a file with a line "user cookie" for each user, a seed, and how many URLs, or "new".
+local requests, users, cookies, position, seed, urls = {}, {}, {}, 0, 0, nil
 
 local function format(index, id)
   return wrk.format('GET', '/lessons/' .. id, { ['X-User'] = users[index], Cookie = cookies[index] })
 end
 
 function init(args)
+  seed, urls = args[2], tonumber(args[3])
   for line in io.lines(args[1]) do
     local index = #users + 1
     local user, cookie = line:match('(%S+) (.*)')
     users[index], cookies[index] = user, cookie ~= '' and cookie or nil
-    requests[index] = format(index, user)
+    requests[index] = urls and format(index, user % urls)
   end
-  seed, misses = args[2], args[3] == 'misses'
   position = tonumber(seed) * 15013
 end
 
 function request()
   position = position + 1
   local index = position % #users + 1
-  return misses and format(index, seed .. '-' .. position) or requests[index]
+  return requests[index] or format(index, seed .. '-' .. position)
 end
 
 function done(summary, latency)

@@ -100,7 +100,8 @@ export async function measure(scenario: Scenario, rounds: number, redis: Redis):
     const { contender } = run.instance
     const { loads, heapBytes } = await run.instance.stats()
     await run.instance.stop()
-    if (contender.cache && !scenario.misses) assert.equal(loads, run.loads, `${contender.name} did not always hit`)
+    if (contender.cache && scenario.urls !== 'new')
+      assert.equal(loads, run.loads, `${contender.name} did not always hit`)
     else assert(loads - run.loads >= run.requests, `${contender.name} skipped the handler`)
     const ratioTo = (other = run) => spread(run.rates.map((value, round) => value / Number(other.rates[round])))
     results.push({

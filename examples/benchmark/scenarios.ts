@@ -10,17 +10,16 @@ export interface Scenario {
   /** Each is compared with bare Express, and with the fastest of the peers. */
   kit: Contender[]
   peers: Contender[]
-  /** Each user asks for a URL of their own. */
   users: number
+  /** How many URLs the users share, or 'new' if each request asks for one that nobody has asked for. */
+  urls: number | 'new'
   connections: number
   bodyBytes: number
   /** Whether each request changes its session. */
   writes?: boolean
-  /** Whether each request asks for a URL that nobody has asked for. */
-  misses?: boolean
 }
 
-const usual = { users: 300, connections: 64, bodyBytes: 1000 }
+const usual = { users: 300, urls: 300, connections: 64, bodyBytes: 1000 }
 const kit: Contender = { name: 'kit', session: 'kit session', limit: 'kit limit', cache: 'kit cache' }
 const fastestPeers: Contender = {
   name: 'connect-redis + rate-limiter-flexible + BentoCache',
@@ -68,9 +67,17 @@ export const SCENARIOS: Scenario[] = [
     peers: alone('limit', 'rate-limiter-flexible', 'express-rate-limit'),
   },
   { ...caches, name: 'hit', title: 'Cache hit', kit: alone('cache', 'kit cache', 'kit local cache') },
+  {
+    ...allThree,
+    name: 'all-hot',
+    title: 'All three, one URL for everyone',
+    urls: 1,
+    peers: [fastestPeers, commonPeers],
+  },
+  { ...caches, name: 'hit-hot', title: 'Cache hit, one URL for everyone', urls: 1 },
   { ...sessions, name: 'write', title: 'Session write', writes: true },
-  { ...caches, name: 'miss', title: 'Cache miss', misses: true },
+  { ...caches, name: 'miss', title: 'Cache miss', urls: 'new' },
   { ...allThree, name: 'single', title: 'All three, one connection', connections: 1 },
-  { ...allThree, name: 'many', title: 'All three, 100,000 users and URLs', users: 100_000 },
+  { ...allThree, name: 'many', title: 'All three, 100,000 users and URLs', users: 100_000, urls: 100_000 },
   { ...allThree, name: 'large', title: 'All three, 100 kB body', bodyBytes: 100_000 },
 ]
