@@ -62,7 +62,7 @@ export class Instance {
 
   async burst(seconds: number): Promise<Burst> {
     const { connections, urls } = this.scenario
-    const load = `-t1 -c${connections} -d${seconds}s -s examples/benchmark/load.lua http://127.0.0.1:${this.#port}`
+    const load = `-t1 -c${connections} -d${seconds}s -T30s -s examples/benchmark/load.lua http://127.0.0.1:${this.#port}`
     const script = [this.#usersFile, `${++this.#bursts}`, `${urls}`]
     const { stdout } = await promisify(execFile)(process.env.WRK ?? 'wrk', [...load.split(' '), '--', ...script])
     const burst: Burst = JSON.parse(stdout.slice(stdout.lastIndexOf('{')))
