@@ -86,8 +86,12 @@ const FAULTS = {
         return role[2].length && role
       })
       const replica = world.nodes.find((node) => node.port === Number(port))
+      // For four node timeouts Redis counts a replica's old votes again: it wins with an old epoch, and is deposed.
+      const [, nodeTimeout] = await replica.admin.config('GET', 'cluster-node-timeout')
+      await sleep(Math.max(0, (replica.electedAt ?? 0) + 4 * nodeTimeout + 1000 - Date.now()))
       await replica.admin.cluster('FAILOVER')
       await until(async () => (await roleOf(replica)) === 'master' && (await master.admin.role())[3] === 'connected')
+      replica.electedAt = Date.now()
     },
   },
 }
