@@ -4,8 +4,8 @@ const BUGS = {
   1: ['session/devices.js', 'if not ARGV[2] then return device and 1 end', 'if not ARGV[2] then return 1 end'],
   // One unit too many fits.
   2: ['rate-limit/redis-meters.js', 'meter.capacity - meter.used)', 'meter.capacity - meter.used + 1)'],
-  // A load stores its value although an invalidation voided its lease.
-  3: ['cache/leases.js', 'if holder(KEYS[2]) ~= ARGV[1] then return false end', ''],
+  // An invalidation leaves the lease of a load that is under way.
+  3: ['cache/leases.js', "(`redis.call('UNLINK', KEYS[1], KEYS[2])`)", "(`redis.call('UNLINK', KEYS[1])`)"],
   // Everybody gets the lease.
   4: ['cache/leases.js', 'then return token end', 'then end'],
   // The deadline passes unnoticed.

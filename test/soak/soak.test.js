@@ -13,6 +13,6 @@ test('the promises hold through a short run with every fault', async () => {
 
 test.each(Object.keys(BUGS))('the checker catches a bug planted against promise %s', async (bug) => {
   const faults = [bug === '5' ? 'long freeze' : 'flushed scripts']
-  const { violation } = await soak({ topology: 'server', operations: 30_000, seed: 1, bug, faults })
+  const { violation } = await soak({ topology: 'server', operations: 90_000, seed: 1, bug, faults })
   expect(describeViolation(violation)).toMatch(new RegExp(`^Promise ${bug} broke.*seed 1.*\\n.*(GET|POST) /`))
 })
