@@ -60,7 +60,8 @@ export class Flight {
 
   async #run(): Promise<Entry | undefined> {
     const entry = await produce(this.job, this.stamp).catch(async (error) => {
-      await this.abandon({ failed: true })
+      // Those who wait for a write are readers, whose own loads may well succeed.
+      await this.abandon({ failed: !this.lease.isWrite })
       throw error
     })
     clearInterval(this.#renewal)

@@ -1,5 +1,5 @@
 const { setTimeout: sleep } = require('node:timers/promises')
-const { until } = require('../support')
+const { startProxy, until } = require('../support')
 const { age, slowLoader, times, useCaches, waiting } = require('./support')
 
 const world = useCaches()
@@ -25,10 +25,25 @@ describe('writeThrough', () => {
     const writing = cache.writeThrough('k', write)
     await write.reached
     expect(await world.keys('c1')).toEqual([])
-    const reader = await waiting(world, read)
     write.open()
     await expect(writing).rejects.toThrow('rolled back')
+    expect(await read()).toBe('absent')
+  })
+
+  test('that throws does not fail the readers who waited for it', async () => {
+    const proxy = await startProxy(world.server)
+    const writer = await world.open({ at: proxy.url })
+    const write = slowLoader(new Error('rolled back'))
+    // Redis learns the script that ends a lease, which then takes one round trip.
+    await expect(writer.writeThrough('k', () => Promise.reject(new Error('first')))).rejects.toThrow('first')
+    const writing = writer.writeThrough('k', write)
+    await write.reached
+    const reader = await waiting(world, read)
+    proxy.hold('replies')
+    write.open()
     expect(await reader.result).toBe('absent')
+    proxy.restore()
+    await expect(writing).rejects.toThrow('rolled back')
   })
 
   test.each([
