@@ -54,6 +54,11 @@ async function startCluster({ replicas = 0, nodeTimeout = replicas ? 1500 : 15_0
     if (index < 3) await node.admin.cluster('ADDSLOTS', ...slots.slice(index * 5462, (index + 1) * 5462))
   }
   for (const node of nodes) for (const other of nodes) await node.admin.cluster('MEET', other.host, other.port)
+  // Until the nodes agree, a late message can turn one of Valkey's replicas back into a master.
+  for (const { admin } of nodes) {
+    await until(async () => /state:ok.*slots_ok:16384/s.test(await admin.cluster('INFO')))
+    await until(async () => (await admin.cluster('NODES')).match(/ (?:myself,)?master /g).length === nodes.length)
+  }
   for (const [index, node] of nodes.slice(3).entries()) {
     node.master = masters[index % 3]
     await until(() => node.admin.cluster('REPLICATE', node.master.id))
