@@ -55,21 +55,24 @@ async function startCluster({ replicas = 0, nodeTimeout = replicas ? 1500 : 15_0
   }
   for (const node of nodes) for (const other of nodes) await node.admin.cluster('MEET', other.host, other.port)
   // Until the nodes agree, a late message can turn one of Valkey's replicas back into a master.
-  for (const { admin } of nodes) {
-    await until(async () => /state:ok.*slots_ok:16384/s.test(await admin.cluster('INFO')))
-    await until(async () => (await admin.cluster('NODES')).match(/ (?:myself,)?master /g).length === nodes.length)
-  }
+  await untilAllSee(nodes, nodes.length, 'master')
   for (const [index, node] of nodes.slice(3).entries()) {
     node.master = masters[index % 3]
     await until(() => node.admin.cluster('REPLICATE', node.master.id))
   }
   for (const node of nodes.slice(3))
     await until(async () => /link_status:up/.test(await node.admin.info('replication')))
+  await untilAllSee(nodes, 3 * replicas, 'slave')
+  return { nodes, masters, place: { cluster: masters.map(({ host, port }) => ({ host, port })) } }
+}
+
+/** Waits until each node finds every slot served, and knows of exactly `count` nodes in `role`. */
+async function untilAllSee(nodes, count, role) {
+  const flags = new RegExp(` (?:myself,)?${role} `)
   for (const { admin } of nodes) {
     await until(async () => /state:ok.*slots_ok:16384/s.test(await admin.cluster('INFO')))
-    await until(async () => (await admin.cluster('NODES')).split(/ (?:myself,)?slave /).length === 1 + 3 * replicas)
+    await until(async () => (await admin.cluster('NODES')).split(flags).length === 1 + count)
   }
-  return { nodes, masters, place: { cluster: masters.map(({ host, port }) => ({ host, port })) } }
 }
 
 /** Moves a slot between two masters as a resharding does. `halfway` runs while its keys lie on both. */
