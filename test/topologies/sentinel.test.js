@@ -31,6 +31,11 @@ test.each(Object.keys(FAILOVERS))('every part follows a failover when %s, and lo
   await request(careful.a).post('/logout-all/bob').expect(200)
 
   await FAILOVERS[cause](servers)
+  // Clients hang up when Sentinel announces the switch, even those that have found the new master already.
+  await until(
+    async () => (await servers.sentinel.sentinel('MASTER', 'main')).includes(`${servers.replica.port}`),
+    40_000,
+  )
   for (const url of [instances.a, instances.b]) {
     await until(async () => {
       const key = randomUUID()
