@@ -6,7 +6,7 @@ import { helpers } from './algorithms/algorithm'
 import { type Decision, decide, type Meter } from './decision'
 
 // KEYS: for each meter its key and, if it blocks, its block key.
-// ARGV: two for the script itself, then for each meter its algorithm's kind, limit, capacity, window and blockFor.
+// ARGV: the cost, one for the script itself, then for each meter its algorithm's kind, limit, capacity, window and blockFor.
 const setup = `
   ${helpers}
 
@@ -17,7 +17,7 @@ const setup = `
     .join('\n')}
 
   local function parseMeters(ARGV)
-    local meters = {}
+    local meters = { cost = tonumber(ARGV[1]) }
     for arg = 3, #ARGV, 5 do
       local kind = ARGV[arg]
       algorithms[kind] = algorithms[kind] or builders[kind]()
@@ -48,57 +48,64 @@ const setup = `
     return meters, replaced
   end`
 
-// ARGV: the cost, and 'spend' or 'peek'.
-// Returns the time, the number of corrupt keys, and for each meter used, resetMs and retryAfterMs (-1 for never).
-export const checkScript = defineScript<[number, number, ...number[]]>(
+// ARGV[2]: 'spend' or 'peek'.
+// Returns doubles, which cost Redis less than a list. For each meter: used, resetMs, retryAfterMs, the time, and the
+// number of corrupt keys.
+export const checkScript = defineScript<Buffer>(
   `
-  local cost, spending = tonumber(ARGV[1]), ARGV[2] == 'spend'
   local meters, replaced = readMeters(KEYS, ARGV)
+  local cost, spending = meters.cost, ARGV[2] == 'spend'
 
   local allowed = true
   for index = 1, #meters do
     local meter = meters[index]
-    local wait = waitFor(meter, cost)
-    meter.blocked = meter.blockKey and math.max(0, redis.call('PTTL', meter.blockKey)) or 0
-    if spending and wait > 0 and meter.blockKey and meter.blocked == 0 then
-      redis.call('SET', meter.blockKey, '1', 'PX', whole(meter.blockFor))
-      meter.blocked = meter.blockFor
+    local wait, blocked = waitFor(meter, cost), 0
+    if meter.blockKey then
+      blocked = max(0, redis.call('PTTL', meter.blockKey))
+      if spending and wait > 0 and wait < math.huge and blocked == 0 then
+        redis.call('SET', meter.blockKey, '1', 'PX', whole(meter.blockFor))
+        blocked = meter.blockFor
+      end
+      wait = max(wait, blocked)
     end
-    meter.retryAfter = wait < 0 and wait or math.max(wait, meter.blocked)
-    allowed = allowed and meter.retryAfter == 0
+    meter.retryAfter, meter.blocked, allowed = wait, blocked, allowed and wait == 0
   end
 
-  local reply = { now(), replaced, 0, 0, 0 }
+  local reply
   for index = 1, #meters do
     local meter = meters[index]
     if allowed and spending and cost > 0 then
       meter.algorithm.spend(meter, cost)
       meter.used = meter.used + cost
     end
-    local used, reset = meter.used, 0
+    local used, capacity, reset = meter.used, meter.capacity, 0
     if meter.blocked > 0 then
-      used, reset = math.max(used, meter.capacity), math.max(meter.blocked, waitFor(meter, 1))
+      local wait = waitFor(meter, 1)
+      used, reset = max(used, capacity), wait < math.huge and max(meter.blocked, wait) or meter.blocked
     elseif used > 0 then
-      reset = meter.algorithm.wait(meter, (meter.capacity > 0 and math.min(used, meter.capacity) or used) - 1)
+      reset = meter.algorithm.wait(meter, (capacity > 0 and capacity < used and capacity or used) - 1)
     end
-    reply[3 * index], reply[3 * index + 1], reply[3 * index + 2] = used, reset, meter.retryAfter
+    local figures = pack('<ddddd', used, reset, meter.retryAfter, now, replaced)
+    reply = reply and reply .. figures or figures
   end
   return reply`,
   {
+    binary: true,
     setup: `${setup}
       local function waitFor(meter, cost)
-        if cost > meter.capacity then return -1 end
-        if cost <= math.max(0, meter.capacity - meter.used) then return 0 end
-        return math.max(1, meter.algorithm.wait(meter, meter.capacity - cost))
+        if cost > meter.capacity then return math.huge end
+        if cost == 0 or cost <= meter.capacity - meter.used then return 0 end
+        return max(1, meter.algorithm.wait(meter, meter.capacity - cost))
       end`,
   },
 )
 
-// ARGV: the cost, and the time at which it was spent.
+// ARGV[2]: the time at which the cost was spent.
 export const refundScript = defineScript(
   `
-  for _, meter in ipairs((readMeters(KEYS, ARGV))) do
-    if meter.used > 0 then meter.algorithm.refund(meter, tonumber(ARGV[1]), tonumber(ARGV[2])) end
+  local meters = readMeters(KEYS, ARGV)
+  for _, meter in ipairs(meters) do
+    if meter.used > 0 then meter.algorithm.refund(meter, meters.cost, tonumber(ARGV[2])) end
   end`,
   { setup },
 )
@@ -112,12 +119,16 @@ export class RedisMeters {
   /** Checks every meter and, to spend, charges all of them or none. */
   async check(meters: Meter[], cost: number, mode: 'spend' | 'peek'): Promise<Decision> {
     const reply = await this.link.run(checkScript, keysOf(meters), argumentsOf(meters, [cost, mode]))
-    if (reply[1]) this.link.report(new KitError('ERK_CORRUPT_LIMIT', 'A rate limit count was corrupt and starts again'))
-    const readings = meters.map((meter, index) => {
-      const [used = 0, resetMs = 0, wait = 0] = reply.slice(2 + 3 * index)
-      return { meter, used, resetMs, retryAfterMs: wait < 0 ? Infinity : wait }
-    })
-    return decide(readings, reply[0])
+    const figure = (place: number, meter = 0) => reply.readDoubleLE(8 * (5 * meter + place))
+    if (figure(4))
+      this.link.report(new KitError('ERK_CORRUPT_LIMIT', 'A rate limit count was corrupt and starts again'))
+    const readings = meters.map((meter, index) => ({
+      meter,
+      used: figure(0, index),
+      resetMs: figure(1, index),
+      retryAfterMs: figure(2, index),
+    }))
+    return decide(readings, figure(3))
   }
 
   async refund(meters: Meter[], cost: number, spentAt: number): Promise<void> {

@@ -9,7 +9,7 @@ function meterAt(redis, key, { algorithm, limit, window, burst = limit }) {
     // Expiry runs on the real clock, so it is taken off before it can strike.
     const results = await redis
       .multi()
-      .eval(source, 1, key, 1, 1, 7, ...args, ...meter, time)
+      .evalBuffer(source, 1, key, 1, 1, 7, ...args, ...meter, time)
       .pttl(key)
       .persist(key)
       .exec()
@@ -19,8 +19,8 @@ function meterAt(redis, key, { algorithm, limit, window, burst = limit }) {
   }
   const check = async (time, cost, mode) => {
     const { reply, expiresIn } = await run(checkScript, time, cost, mode)
-    const [, corrupt, used, resetMs, wait] = reply
-    return { allowed: wait === 0, used, resetMs, retryAfterMs: wait < 0 ? Infinity : wait, corrupt, expiresIn }
+    const [used, resetMs, retryAfterMs, , corrupt] = new Float64Array(new Uint8Array(reply).buffer)
+    return { allowed: retryAfterMs === 0, used, resetMs, retryAfterMs, corrupt, expiresIn }
   }
   return {
     consume: (time, cost = 1) => check(time, cost, 'spend'),

@@ -48,6 +48,18 @@ test('a block is a key that has not expired', async () => {
   expect((await kit.limiter({ name: 'api', limit: 1, blockFor: '1h' }).consume('a')).allowed).toBe(false)
 })
 
+describe.each(FIXTURES.filter(([, fixture]) => Buffer.isBuffer(fixture)))('%s', (algorithm, fixture) => {
+  test.each([-1, 0.5, 1e300, Infinity, Number.NaN])('reports %d in any one field, and starts again', async (damage) => {
+    for (let offset = 0; offset < fixture.length; offset += 8) {
+      const damaged = Buffer.from(fixture)
+      damaged.writeDoubleLE(damage, offset)
+      await kit.redis.set('key', damaged)
+      const meter = meterAt(kit.redis, 'key', { algorithm, limit: 10, window: 60_000 })
+      expect(await meter.consume(TIME + 70_000)).toMatchObject({ used: 1, corrupt: 1 })
+    }
+  })
+})
+
 describe.each(ALGORITHMS)('%s', (algorithm) => {
   test.each([
     ['text', (key) => kit.redis.set(key, '12 nonsense')],

@@ -21,10 +21,12 @@ export interface Algorithm {
 export const largestFactor = (window: number): number => Math.floor(Number.MAX_SAFE_INTEGER / window)
 
 /**
- * Lua that every algorithm may call. `load` and `save` keep a time and some counts in one string, in a format of Lua's
- * `struct`, which costs Redis less than text.
+ * Lua that every algorithm may use. `now` is the time of the whole run. `load` and `save` keep a time and up to three
+ * counts in one string, as doubles in a format of Lua's `struct`, which costs Redis less than text.
  */
 export const helpers = `
+  local now, pack, max, min, floor, ceil = now(), struct.pack, math.max, math.min, math.floor, math.ceil
+
   local function whole(number)
     return string.format('%.0f', number)
   end
@@ -33,10 +35,13 @@ export const helpers = `
     local state = redis.call('GET', key)
     if not state then return end
     local time, first, second, third = struct.unpack(format, state)
-    assert(#state == struct.size(format) and time % 1 == 0 and time >= 0 and time < 2 ^ 48)
+    third = third or 0
+    local sound = #state == 8 * (#format - 1) and time % 1 + first % 1 + second % 1 + third % 1 == 0
+      and time >= 0 and first >= 0 and second >= 0 and third >= 0 and time < 2 ^ 48 and first + second + third < 2 ^ 55
+    if not sound then error('corrupt') end
     return time, first, second, third
   end
 
   local function save(key, expiresAt, format, ...)
-    redis.call('SET', key, struct.pack(format, ...), 'PX', whole(math.max(1, expiresAt - now())))
+    redis.call('SET', key, pack(format, ...), 'PX', whole(max(1, expiresAt - now)))
   end`

@@ -9,8 +9,8 @@ export const tokenBucket: Algorithm = {
   largestLimit: largestFactor,
   lua: `
     local function add(meter, tokens)
-      meter.debt, meter.rate = math.max(0, meter.debt + tokens * meter.window), meter.limit
-      local fullAt = meter.time + math.ceil(meter.debt / meter.rate)
+      meter.debt, meter.rate = max(0, meter.debt + tokens * meter.window), meter.limit
+      local fullAt = meter.time + ceil(meter.debt / meter.rate)
       save(meter.key, fullAt, '<dddd', meter.time, meter.debt, meter.rate, meter.lastFull)
     end
 
@@ -18,15 +18,15 @@ export const tokenBucket: Algorithm = {
       read = function(meter)
         local time, debt, rate, lastFull = load(meter.key, '<dddd')
         -- A lowered limit slows the refill only from the next spend, since the key's expiry was set by the old one.
-        meter.rate = math.max(meter.limit, rate or 0)
-        meter.time = math.max(now(), time or 0)
-        meter.debt = time and math.max(0, debt - (meter.time - time) * meter.rate) or 0
-        meter.lastFull = meter.debt > 0 and lastFull or now()
-        return math.ceil(meter.debt / meter.window)
+        meter.rate = max(meter.limit, rate or 0)
+        meter.time = max(now, time or 0)
+        meter.debt = time and max(0, debt - (meter.time - time) * meter.rate) or 0
+        meter.lastFull = meter.debt > 0 and lastFull or now
+        return ceil(meter.debt / meter.window)
       end,
 
       wait = function(meter, target)
-        return meter.time + math.ceil((meter.debt - target * meter.window) / meter.rate) - now()
+        return meter.time + ceil((meter.debt - target * meter.window) / meter.rate) - now
       end,
 
       spend = add,
