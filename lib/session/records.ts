@@ -38,7 +38,8 @@ const HEAD = /^\d+,(\d*),(\d*),(b?)(\[".+",".+"\])?$/s
 const setup = `${LIFETIME}
   local function timeLeft(record, idle, absolute)
     local created, ownIdle, ownAbsolute = string.match(record, '^(%d+),(%d*),(%d*),')
-    return created and lifetime(created, tonumber(ownIdle) or idle, tonumber(ownAbsolute) or absolute)
+    if not created then return end
+    return lifetime(created, ownIdle == '' and idle or ownIdle, ownAbsolute == '' and absolute or ownAbsolute)
   end
   -- A key of another type reads as a corrupt record.
   local function get(...)
@@ -49,12 +50,12 @@ const setup = `${LIFETIME}
 
 /** KEYS: the session. ARGV: the app's idle and absolute timeouts, 1 to slide. Returns the record or nil. */
 const read = defineScript<string | null>(
-  `local slide = ARGV[3] == '1'
+  `local slide, idle = ARGV[3] == '1', ARGV[1] + 0
   local record
   if slide then record = get('GETEX', KEYS[1], 'PX', ARGV[1]) else record = get('GET', KEYS[1]) end
-  local left = record and timeLeft(record, ARGV[1], ARGV[2])
+  local left = record and timeLeft(record, idle, ARGV[2])
   if not left then return record end
-  if left <= 0 or (slide and left ~= tonumber(ARGV[1])) then redis.call('PEXPIRE', KEYS[1], left) end
+  if left <= 0 or (slide and left ~= idle) then redis.call('PEXPIRE', KEYS[1], left) end
   return left > 0 and record`,
   { setup },
 )

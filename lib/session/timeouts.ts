@@ -36,6 +36,6 @@ export function sameTimeouts(one: Timeouts, other: Timeouts): boolean {
 /** Lua: the milliseconds that a session has left if it is used now. */
 export const LIFETIME = `
   local function lifetime(created, idle, absolute)
-    if tonumber(absolute) == 0 then return tonumber(idle) end
+    if absolute == '0' then return idle + 0 end
     return math.min(idle, created + absolute - now())
   end`
