@@ -1,7 +1,6 @@
 import { LRUCache } from 'lru-cache'
 import { KitError } from '../errors'
 import type { Link } from '../redis/link'
-import { MGET } from '../redis/script'
 import { Clocks } from './clocks'
 import { decodeEntry, type Entry, type Found, TOKEN_LENGTH } from './entry'
 import type { LocalTier } from './local-tier'
@@ -43,9 +42,7 @@ export class Entries {
 
   /** The first round trip of `find`. */
   look(key: string, tags: string[]): Promise<Look> | Found {
-    return (
-      this.local?.get(key) ?? this.#looks.get(key) ?? this.#looks.add(key, this.#ask(key, tags).catch(this.#report))
-    )
+    return this.local?.get(key) ?? this.#looks.get(key) ?? this.#looks.add(key, this.#ask(key, tags))
   }
 
   hintsFor(key: string): string[] {
@@ -61,31 +58,39 @@ export class Entries {
   }
 
   async #ask(key: string, named: string[]): Promise<Look> {
-    const { tags } = this
-    const all = tags.allFor(key)
-    const expected = [all, ...named, ...this.hintsFor(key)]
-    const [found, ...tokens] = await Promise.all([this.#read(key, all), ...expected.map((tag) => tags.read(tag))])
-    const { entry, version } = found
-    if (!entry) return found
-    // A token that was read beside the entry may be older than the entry, so only a later read can condemn it.
-    const doubtful = [...entry.stamp].filter(([tag, token]) => tokens[expected.indexOf(tag)] !== token)
-    if (doubtful.length === 0) return found
+    const all = this.tags.allFor(key)
+    const keys: [string, ...string[]] = [key, all, ...named, ...this.hintsFor(key)]
+    let copies: (Found | string | undefined)[] = []
+    this.local?.expect(keys)
+    try {
+      const reading = this.link.read(keys)
+      // Any key on the entry's server would do, and the reads of one turn have this one in common.
+      const clock = this.#clocks.offsetOf(all)
+      const [values, offset] = typeof clock === 'number' ? [await reading, clock] : await Promise.all([reading, clock])
+      copies = values.map((bytes, index) => (index ? bytes?.toString() : this.#decode(bytes, offset)))
+    } catch (error) {
+      return this.#report(error)
+    } finally {
+      this.local?.fill(keys, copies)
+    }
+    const found = copies[0] as Found
+    const { entry } = found
+    if (!entry || agrees(entry, keys, copies)) return found
     const unnamed = [...entry.stamp.keys()].filter((tag) => tag !== all && !named.includes(tag))
     this.hint(key, unnamed)
-    const checks = Promise.all(doubtful.map(async ([tag, token]) => (await tags.read(tag)) === token))
-    const checked = checks.then((valid) => (valid.includes(false) ? { version } : found), this.#report)
-    return { unchecked: entry, checked }
+    return { unchecked: entry, checked: this.#check(entry, found) }
   }
 
-  readonly #report = (error: KitError): undefined => void this.link.report(error)
-
-  /** `neighbour` is a key on the same server, which the reads of one turn have in common. */
-  #read(key: string, neighbour: string): Promise<Found> {
-    const replies = Promise.all([this.link.run(MGET, [key]), this.#clocks.offsetOf(neighbour)])
-    const found = replies.then(([bytes, clockOffset]) => this.#decode(bytes, clockOffset))
-    this.local?.fill(key, found)
-    return found
+  /** A token that was read beside the entry may be older than the entry, so only a later read can condemn it. */
+  async #check(entry: Entry, found: Found): Promise<Found | undefined> {
+    const keys = [...entry.stamp.keys()] as [string, ...string[]]
+    this.local?.expect(keys)
+    const tokens = (await this.link.read(keys).catch(this.#report))?.map((bytes) => bytes?.toString())
+    this.local?.fill(keys, tokens ?? [])
+    return tokens && (agrees(entry, keys, tokens) ? found : { version: found.version })
   }
+
+  readonly #report = (error: unknown): undefined => void this.link.report(error as KitError)
 
   #decode(bytes: Buffer | null, clockOffset: number): Found {
     if (!bytes) return NOTHING
@@ -97,4 +102,10 @@ export class Entries {
       return { version }
     }
   }
+}
+
+/** Whether all of an entry's tokens are among the values that were read for `keys`. */
+function agrees({ stamp }: Entry, keys: string[], values: unknown[]): boolean {
+  for (const [tag, token] of stamp) if (values[keys.indexOf(tag)] !== token) return false
+  return true
 }

@@ -42,7 +42,7 @@ const claim = defineScript<string | null>(
   redis.call('UNLINK', KEYS[2])
   redis.call('SET', KEYS[2], ARGV[1], 'PX', ${TERM})
   return ARGV[1]`,
-  { setup },
+  { setup, distinct: 1 },
 )
 
 const seize = defineScript(`
@@ -72,7 +72,7 @@ const commit = defineScript<1 | null>(
   `if holder(KEYS[2]) ~= ARGV[1] then return false end
   redis.call('SET', KEYS[1], ARGV[1] .. string.format('%013.0f', now()) .. ARGV[2], 'PX', ARGV[3])
   return redis.call('UNLINK', KEYS[2])`,
-  { setup },
+  { setup, distinct: 3 },
 )
 
 /** Returns 1 if the caller held the lease. In one run with `commit`, its delete would let entries past the memory limit. */
@@ -111,7 +111,7 @@ export class Lease {
 
   /** Takes the lease if it is free. Resolves with its holder's token, or null if the entry is no longer `version`. */
   claim(version: string): Promise<string | null> {
-    return this.link.run(claim, this.#keys, [this.token, Buffer.from(version, 'latin1')])
+    return this.link.run(claim, this.#keys, [this.token, version && Buffer.from(version, 'latin1')])
   }
 
   async state(): Promise<'held' | 'failed' | 'ended'> {

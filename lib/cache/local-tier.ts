@@ -20,7 +20,7 @@ export function forgetLocally(key: string): void {
 export class LocalTier {
   readonly #copies: LRUCache<string, Copy>
   /** The latest read of each key. A change strikes it out, since its reply may be older than the change. */
-  readonly #reading = new Map<string, unknown>()
+  readonly #reading = new Map<string, string[]>()
   readonly #tracking: Tracking
 
   constructor(link: Link, maxSize: number) {
@@ -37,15 +37,19 @@ export class LocalTier {
     return found
   }
 
-  /** Keeps what a read that is yet to be sent will bring. */
-  fill(key: string, read: Promise<Copy | null>): void {
-    this.#reading.set(key, read)
-    const keep = (value?: Copy | null) => {
-      if (this.#reading.get(key) !== read) return
+  /** Notes a read that is yet to be sent. */
+  expect(keys: string[]): void {
+    for (const key of keys) this.#reading.set(key, keys)
+  }
+
+  /** Ends the read of these very `keys`, and keeps what it brought. */
+  fill(keys: string[], copies: (Copy | undefined)[]): void {
+    keys.forEach((key, index) => {
+      if (this.#reading.get(key) !== keys) return
       this.changed(key)
-      if (value && this.#tracking.trusted) this.#copies.set(key, detached(value))
-    }
-    read.then(keep, () => keep())
+      const copy = copies[index]
+      if (copy && this.#tracking.trusted) this.#copies.set(key, detached(copy))
+    })
   }
 
   changed(key: string): void {

@@ -15,7 +15,7 @@ export class Store {
     readonly link: Link,
     readonly local?: LocalTier,
   ) {
-    this.tags = new Tags(link, local)
+    this.tags = new Tags(link)
     this.entries = new Entries(link, this.tags, local)
     this.loads = new Loads(this.entries)
   }

@@ -1,7 +1,7 @@
 import type { Link } from '../redis/link'
-import { defineScript, MGET } from '../redis/script'
+import { defineScript } from '../redis/script'
 import { KIND, newToken, type Stamp } from './entry'
-import { forgetLocally, type LocalTier } from './local-tier'
+import { forgetLocally } from './local-tier'
 import { SharedCalls } from './shared-calls'
 
 /** How long a token outlasts the last sign of life from a load that needs it. */
@@ -13,12 +13,14 @@ const TAGS_PER_TURN = 500
  * KEYS: a tag. ARGV: a token for it, in case it has none. Returns its token.
  * Deleting first lets the write through when Redis is out of memory, where loads must still be told apart.
  */
-const hold = defineScript<string>(`
-  local token = redis.call('MGET', KEYS[1])[1]
+const hold = defineScript<string>(
+  `local token = redis.call('MGET', KEYS[1])[1]
   if token and redis.call('PTTL', KEYS[1]) >= ${HOLD / 2} then return token end
   redis.call('UNLINK', KEYS[1])
   redis.call('SET', KEYS[1], token or ARGV[1], 'PX', ${HOLD})
-  return token or ARGV[1]`)
+  return token or ARGV[1]`,
+  { distinct: 1 },
+)
 
 /**
  * KEYS: a tag. ARGV: the milliseconds that it must last, and those that it gets if it would not.
@@ -31,8 +33,6 @@ const prolong = defineScript(`
 /** KEYS: a tag. */
 const remove = defineScript(`redis.call('UNLINK', KEYS[1])`)
 
-const toToken = (bytes: Buffer | null) => bytes?.toString() ?? null
-
 /**
  * A tag is a key that holds a token. An entry records its tags' tokens and is valid while they are all in place. A token
  * never returns, so whatever removes one (an invalidation, expiry or eviction) can only cause misses.
@@ -42,17 +42,12 @@ export class Tags {
   readonly all: [string, ...string[]]
   /** Stands in for the tags that a load will name when it ends. Every invalidation by tag removes it first. */
   readonly epoch: string
-  readonly #reads: SharedCalls<string | null>
   readonly #holds: SharedCalls<string>
   readonly #prolongings: SharedCalls<unknown>
 
-  constructor(
-    readonly link: Link,
-    readonly local: LocalTier | undefined,
-  ) {
+  constructor(readonly link: Link) {
     this.all = Array.from({ length: 64 }, (_, index) => link.key(KIND.tag, `${index}`, 'all')) as typeof this.all
     this.epoch = link.key(KIND.epoch, 'tags')
-    this.#reads = new SharedCalls(link)
     this.#holds = new SharedCalls(link)
     this.#prolongings = new SharedCalls(link)
   }
@@ -65,15 +60,6 @@ export class Tags {
   /** The keys of the user's tags. */
   keys(names: string[]): string[] {
     return names.map((name) => this.link.key(KIND.tag, name))
-  }
-
-  read(tag: string): Promise<string | null> {
-    let token = this.#reads.get(tag)
-    if (!token) {
-      token = this.#reads.add(tag, this.link.run(MGET, [tag]).then(toToken))
-      this.local?.fill(tag, token)
-    }
-    return token
   }
 
   /** The tags' tokens, made where they are missing, and kept for some seconds at least. */

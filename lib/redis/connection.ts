@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Redis } from 'ioredis'
 import type { KitError } from '../errors'
-import { Batch } from './batch'
+import { type Batch, MOST_CALLS, obtain, ReadBatch, ScriptBatch } from './batch'
 import { Breaker } from './breaker'
 import { duplicate, isClosed, safeClients } from './clients'
 import { Timeout, withDeadline } from './deadline'
@@ -26,7 +26,7 @@ const probe = defineScript(`return redis.call('DEL', KEYS[1])`)
 /** The calls that have one timeout. A part that waits longer is not held to another's haste. */
 class Lane {
   readonly breaker = new Breaker()
-  filling = new Map<Script, Map<number, Batch>>()
+  filling = new Map<Script | 'read', Map<number, Batch>>()
   constructor(readonly timeout: number) {}
 }
 
@@ -72,7 +72,7 @@ export class Connection {
     connections.set(parent, this)
   }
 
-  run(timeout: number, script: Script, keys: [string, ...string[]], args: Argument[]): Promise<unknown> {
+  run(timeout: number, script: Script | 'read', keys: [string, ...string[]], args: Argument[]): Promise<unknown> {
     if (isClosed(this.parent)) return Promise.reject(closed())
     const lane = obtain(this.#lanes, timeout, () => new Lane(timeout))
     const slot = slotOf(this.client, keys[0])
@@ -82,13 +82,19 @@ export class Connection {
     const bySlot = obtain(lane.filling, script, () => new Map<number, Batch>())
     let batch = bySlot.get(slot)
     if (!batch || batch.full) {
-      batch = new Batch(script, keys[0])
+      batch = script === 'read' ? new ReadBatch() : new ScriptBatch(script)
       bySlot.set(slot, batch)
       this.#unanswered++
       if (this.#unsent.push([lane, batch]) === 1) this.#scheduleFlush()
     }
     if (++this.#unsentCalls === CALLS_WORTH_SENDING) process.nextTick(() => this.#flush())
-    return batch.add(keys, args)
+    batch.add(keys, args)
+    return new Promise((resolve, reject) => batch.callers.push({ resolve, reject }))
+  }
+
+  read(timeout: number, keys: [string, ...string[]]): Promise<unknown> {
+    if (!isCluster(this.client) && keys.length <= MOST_CALLS) return this.run(timeout, 'read', keys, [])
+    return Promise.all(keys.map((key) => this.run(timeout, 'read', [key], []))).then((values) => values.flat())
   }
 
   whenSending(listener: () => void): void {
@@ -113,15 +119,16 @@ export class Connection {
   }
 
   async #send(lane: Lane, batch: Batch): Promise<void> {
+    const key = batch.keys[0] as string
     try {
       const replies = await withDeadline(lane.timeout, (send) => batch.evaluate(send, this.client))
       batch.callers.forEach(({ resolve, reject }, index) => {
         const reply = replies[index]
-        if (reply instanceof Error) reject(this.#explain(lane, batch.key, reply))
+        if (reply instanceof Error) reject(this.#explain(lane, key, reply))
         else resolve(reply)
       })
     } catch (cause) {
-      const error = this.#explain(lane, batch.key, cause as Error)
+      const error = this.#explain(lane, key, cause as Error)
       for (const { reject } of batch.callers) reject(error)
     }
     this.#unanswered--
@@ -140,8 +147,8 @@ export class Connection {
     if (isClosed(this.parent)) throw closed()
     // Only a silence that no lane would sit out is taken for a dead connection.
     const patience = Math.max(1000, ...this.#lanes.keys())
-    const batch = new Batch(probe, key)
-    void batch.add([`${key}:probe`], [])
+    const batch = new ScriptBatch(probe)
+    batch.add([`${key}:probe`], [])
     const start = performance.now()
     const [reply] = await withDeadline(patience, (send) => batch.evaluate(send, this.client)).catch((error) => [error])
     if (typeof reply !== 'number' && isOutage(reply as Error)) {
@@ -154,13 +161,4 @@ export class Connection {
     this.warnings.forget('ERK_REDIS_UNAVAILABLE')
     return true
   }
-}
-
-function obtain<Key, Value>(map: Map<Key, Value>, key: Key, create: () => Value): Value {
-  let value = map.get(key)
-  if (value === undefined) {
-    value = create()
-    map.set(key, value)
-  }
-  return value
 }

@@ -91,6 +91,11 @@ export class Link {
     return Connection.of(this.#redis).run(this.timeout, script, keys, args) as Promise<Reply>
   }
 
+  /** Reads keys of any slots, as `run` would. A key that holds no string gives null. */
+  read(keys: [string, ...string[]]): Promise<(Buffer | null)[]> {
+    return Connection.of(this.#redis).read(this.timeout, keys) as Promise<(Buffer | null)[]>
+  }
+
   /** Calls `listener` once, just before this turn's calls are sent: the last moment at which one may be shared. */
   whenSending(listener: () => void): void {
     Connection.of(this.#redis).whenSending(listener)

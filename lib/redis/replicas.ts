@@ -1,6 +1,6 @@
 import type { Redis } from 'ioredis'
 import { KitError } from '../errors'
-import { Batch } from './batch'
+import { ScriptBatch } from './batch'
 import { duplicate, isClosed } from './clients'
 import { withDeadline } from './deadline'
 import { defineScript } from './script'
@@ -25,8 +25,8 @@ export async function waitForReplicas(client: Client, key: string, replicas: num
     waiter = duplicate(master)
     waiters.set(master, waiter)
   }
-  const batch = new Batch(mark, key)
-  void batch.add([`${key}:wait`], [])
+  const batch = new ScriptBatch(mark)
+  batch.add([`${key}:wait`], [])
   const confirmed = await withDeadline(timeout, async (send) => {
     const [marked] = waiter ? await batch.evaluate(send, waiter) : []
     return waiter && marked === 'OK' ? send(waiter, 'wait', [replicas, timeout]) : 0

@@ -65,7 +65,7 @@ const check = defineScript<number | null>(
   -- This may fail for want of memory, and the session is valid all the same.
   redis.pcall('HSET', KEYS[1], ARGV[1], format(created, left, origin))
   return math.max(1, slack(left))`,
-  { setup },
+  { setup, distinct: 1 },
 )
 
 /** KEYS: the user. ARGV: the handle to spare, how many may stay. Returns how many live sessions it ended. */

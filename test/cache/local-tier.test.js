@@ -73,14 +73,14 @@ test.each([
   expect(await call).toBe('new')
 })
 
-test('a reply that an invalidation has overtaken is not kept', async () => {
+test('a reply that an invalidation has overtaken is not kept', () => {
   const { LocalTier } = require('../../dist/cache/local-tier')
   const tier = new LocalTier({ track: () => ({ trusted: true }) }, 10_000)
   const entry = { body: Buffer.from('1'), stamp: new Map(), lifetime: { fresh: 1e9 }, storedAt: 0 }
-  const read = Promise.resolve({ entry })
-  for (const key of ['kept', 'overtaken']) tier.fill(key, read)
+  const keys = ['kept', 'overtaken']
+  tier.expect(keys)
   tier.changed('overtaken')
-  await read
+  tier.fill(keys, [{ entry }, { entry }])
   expect([Boolean(tier.get('kept')), Boolean(tier.get('overtaken'))]).toEqual([true, false])
 })
 
