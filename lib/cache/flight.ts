@@ -25,7 +25,7 @@ export async function produce(job: Job, stamp?: Stamp): Promise<(Entry & Draft) 
   const start = performance.now()
   const draft = await job.load(stamp)
   const storedAt = performance.now()
-  return draft && { ...draft, stamp: stamp ?? new Map(), loadMs: Math.round(storedAt - start), storedAt }
+  return draft && { stamp: stamp ?? new Map(), loadMs: Math.round(storedAt - start), storedAt, ...draft }
 }
 
 /** One load under a lease: it keeps the lease alive, and stores the result if nothing was invalidated meanwhile. */
@@ -91,8 +91,9 @@ export class Flight {
   async #stampFor(late: string[]): Promise<Stamp | undefined> {
     const { tags } = this.entries
     this.entries.hint(this.job.place.key, late)
-    const wanted = [...tags.all, ...this.job.tags, ...late]
-    const stamp = new Map([...this.stamp].filter(([tag]) => wanted.includes(tag)))
+    const stamp: Stamp = new Map()
+    for (const [tag, token] of this.stamp)
+      if (this.job.tags.includes(tag) || late.includes(tag) || tags.all.includes(tag)) stamp.set(tag, token)
     const unforeseen = late.filter((tag) => !stamp.has(tag))
     if (unforeseen.length === 0) return stamp
     // In this order: an invalidation that came too early to remove one of these tokens had removed the epoch by then.
@@ -123,7 +124,9 @@ export function within<Result>(limit: number, work: Promise<Result>, overdue?: (
       resolve(undefined)
     }
     const timer = setTimeout(expire, limit).unref()
-    void work.then(resolve, reject).finally(() => clearTimeout(timer))
+    const stop = () => clearTimeout(timer)
+    work.then(stop, stop)
+    work.then(resolve, reject)
   })
 }
 

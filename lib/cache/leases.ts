@@ -141,6 +141,10 @@ export class Lease {
   }
 
   async #changed(reply: Promise<1 | null>): Promise<boolean> {
-    return (await reply.finally(() => forgetLocally(this.place.key))) === 1
+    try {
+      return (await reply) === 1
+    } finally {
+      forgetLocally(this.place.key)
+    }
   }
 }

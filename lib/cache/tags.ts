@@ -64,11 +64,11 @@ export class Tags {
 
   /** The tags' tokens, made where they are missing, and kept for some seconds at least. */
   async hold(tags: Iterable<string>): Promise<Stamp> {
-    const pairs = [...tags].map(async (tag) => {
-      const token = this.#holds.get(tag) ?? this.#holds.add(tag, this.link.run(hold, [tag], [newToken()]))
-      return [tag, await token] as const
-    })
-    return new Map(await Promise.all(pairs))
+    const keys = [...tags]
+    const tokens = await Promise.all(
+      keys.map((tag) => this.#holds.get(tag) ?? this.#holds.add(tag, this.link.run(hold, [tag], [newToken()]))),
+    )
+    return new Map(keys.map((tag, index) => [tag, tokens[index] as string]))
   }
 
   /** Makes tokens outlast an entry, with some to spare: each change to one costs every local tier a read. */

@@ -55,7 +55,7 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
     if (outage) throw new KitError(outage.code, 'The rate limit cannot be checked now', { cause: outage, status: 503 })
 
     const info = infoOf(decision, cost)
-    Reflect.set(req, settings.requestPropertyName, info)
+    ;(req as unknown as Record<string, unknown>)[settings.requestPropertyName] = info
     const name = typeof identifier === 'function' ? await identifier(req, res) : identifier
     if (legacyHeaders && !res.headersSent) setLegacyHeaders(res, decision.tightest, info.resetTime)
     if (standardHeaders && !res.headersSent) setStandardHeaders(res, standardHeaders, decision, name)

@@ -36,7 +36,7 @@ export const safeClients = new WeakSet<Client>()
 
 /** True from `quit` or `disconnect` on. ioredis 5 never reaches `'end'` if it is closed between two attempts. */
 export function isClosed(client: Client): boolean {
-  return client.status === 'end' || Reflect.get(client, 'manuallyClosing') === true
+  return client.status === 'end' || (client as unknown as { manuallyClosing?: boolean }).manuallyClosing === true
 }
 
 export function close(client: Client): void {

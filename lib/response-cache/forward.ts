@@ -29,7 +29,7 @@ export interface Errand {
   /** A stale page for the handler to confirm with a 304. */
   revalidate?: Page
   /** Gives a page to send in place of a 5xx. */
-  rescue?: () => Promise<Page | undefined>
+  rescue?: (request: IncomingHttpHeaders) => Promise<Page | undefined>
 }
 
 /** All of a draft but its body. */
@@ -117,7 +117,7 @@ export class Forward {
       const cut = Number.isNaN(length) ? res.destroyed || res.socket?.destroyed : length !== body.length
       // An error handler may end a response that was under way, and sets its status in vain.
       const whole = !cut && res.statusCode === statusCode
-      this.#settle(whole ? { ...verdict, body } : undefined)
+      this.#settle(whole ? { body, ...verdict } : undefined)
       const afterwards = this.stored.then(() => outlet)
       return later(res, afterwards)
     }
@@ -138,7 +138,7 @@ export class Forward {
     if (!errand.rescue) return answer()
     // To the handler the head has gone out.
     Object.defineProperty(res, 'headersSent', { value: true, configurable: true })
-    const rescued = errand.rescue().finally(() => Reflect.deleteProperty(res, 'headersSent'))
+    const rescued = errand.rescue(this.#request).finally(() => Reflect.deleteProperty(res, 'headersSent'))
     return later(res, rescued.then(answer))
   }
 
@@ -168,7 +168,7 @@ export class Forward {
     }
     const age = Number(String(res.getHeader('Age')).match(/^\d{1,10}$/) ?? 0)
     return {
-      head: { ...head, vary, variant: variantOf(vary, this.#request), shared: terms.shared, age },
+      head: Object.assign(head, { vary, variant: variantOf(vary, this.#request), shared: terms.shared, age }),
       lifetime: terms.lifetime,
       tags: [...route.store.tags.keys(listOf(res.getHeader('Cache-Tag'))), ...(page?.stamp.keys() ?? [])],
     }

@@ -30,7 +30,8 @@ export type Page = Entry & { head: Head }
 
 export function isPage(entry: Pick<Entry, 'head'> | undefined): entry is Page {
   const head = entry?.head as Head | undefined
-  return typeof head?.status === 'number' && [head.set, head.append, head.remove, head.vary].every(Array.isArray)
+  const { isArray } = Array
+  return typeof head?.status === 'number' && isArray(head.set) && isArray(head.append) && isArray(head.remove) && isArray(head.vary)
 }
 
 export function passOf(entry: Entry | undefined): Pass['pass'] | undefined {
@@ -58,7 +59,8 @@ function joined(name: string, earlier: unknown, value: Header[1]): Header[1] {
 
 /** The members of a header that is a list. */
 export function listOf(value: unknown): string[] {
-  return String(value ?? '')
+  if (value === undefined) return []
+  return String(value)
     .split(',')
     .map((member) => member.trim())
     .filter(Boolean)

@@ -174,11 +174,10 @@ export class Visit {
   }
 
   #forward(errand: Omit<Errand, keyof Target>, page?: Page, stored: Promise<unknown> = Promise.resolve()): Forward {
-    const { req, res, route, target } = this
+    const { res, route, target } = this
     this.#forwarded = true
-    const headers = { ...req.headers }
-    const rescue = page && isWithin(page, 'ifError') ? () => this.#rescue(headers) : undefined
-    const forward = new Forward(res, route, { ...errand, ...target, rescue }, stored)
+    const rescue = page && isWithin(page, 'ifError') ? this.#rescue.bind(this) : undefined
+    const forward = new Forward(res, route, { name: target.name, credentials: target.credentials, rescue, ...errand }, stored)
     publishMiss({ path: target.path, reason: errand.reason })
     this.next()
     return forward
