@@ -36,13 +36,14 @@ export class Entries {
 
   /** `tags` are those that the entry is expected to carry. Gives undefined, and reports, if Redis fails. */
   async find(key: string, tags: string[]): Promise<Found | undefined> {
-    const look = await this.look(key, tags)
+    const look = this.local?.get(key) ?? (await this.#share(key, tags))
     return look && 'checked' in look ? look.checked : look
   }
 
-  /** The first round trip of `find`. */
-  look(key: string, tags: string[]): Promise<Look> | Found {
-    return this.local?.get(key) ?? this.#looks.get(key) ?? this.#looks.add(key, this.#ask(key, tags))
+  /** The first round trip of `find`. A local copy too comes at the end of the turn: responses cost less in a row. */
+  look(key: string, tags: string[]): Promise<Look> {
+    const copy = this.local?.get(key)
+    return copy ? new Promise((resolve) => this.link.whenSending(() => resolve(copy))) : this.#share(key, tags)
   }
 
   hintsFor(key: string): string[] {
@@ -55,6 +56,10 @@ export class Entries {
 
   reportCorrupt(): void {
     this.link.report(new KitError('ERK_CORRUPT_ENTRY', 'A cache entry could not be read, and counts as a miss'))
+  }
+
+  #share(key: string, tags: string[]): Promise<Look> {
+    return this.#looks.get(key) ?? this.#looks.add(key, this.#ask(key, tags))
   }
 
   async #ask(key: string, named: string[]): Promise<Look> {

@@ -31,7 +31,13 @@ export type Page = Entry & { head: Head }
 export function isPage(entry: Pick<Entry, 'head'> | undefined): entry is Page {
   const head = entry?.head as Head | undefined
   const { isArray } = Array
-  return typeof head?.status === 'number' && isArray(head.set) && isArray(head.append) && isArray(head.remove) && isArray(head.vary)
+  return (
+    typeof head?.status === 'number' &&
+    isArray(head.set) &&
+    isArray(head.append) &&
+    isArray(head.remove) &&
+    isArray(head.vary)
+  )
 }
 
 export function passOf(entry: Entry | undefined): Pass['pass'] | undefined {

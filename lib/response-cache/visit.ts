@@ -177,7 +177,12 @@ export class Visit {
     const { res, route, target } = this
     this.#forwarded = true
     const rescue = page && isWithin(page, 'ifError') ? this.#rescue.bind(this) : undefined
-    const forward = new Forward(res, route, { name: target.name, credentials: target.credentials, rescue, ...errand }, stored)
+    const forward = new Forward(
+      res,
+      route,
+      { name: target.name, credentials: target.credentials, rescue, ...errand },
+      stored,
+    )
     publishMiss({ path: target.path, reason: errand.reason })
     this.next()
     return forward
