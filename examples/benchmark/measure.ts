@@ -3,7 +3,8 @@ import type { Redis } from 'ioredis'
 import { Instance } from './instance'
 import type { Scenario } from './scenarios'
 
-const WARM_UP_SECONDS = 3
+/** On one core V8 takes about six seconds to finish compiling. */
+const WARM_UP_SECONDS = 8
 
 /** The median of some rounds, and their lowest and highest. */
 export interface Spread {
@@ -29,7 +30,7 @@ interface Run {
   side: Result['side']
   instance: Instance
   sizes: Result['keyBytes']
-  /** How often the handler had run before the first round. */
+  /** How often the handler had run before the warm-up. */
   loads: number
   requests: number
   rates: number[]
@@ -73,9 +74,10 @@ export async function measure(scenario: Scenario, rounds: number, redis: Redis):
       const instance = new Instance(contender, scenario, runs.length)
       await instance.prepare()
       const sizes = await keyBytes(redis, instance.database)
-      await instance.burst(WARM_UP_SECONDS)
+      // Before the warm-up, since it collects garbage, and compiled code with it.
       const { loads } = await instance.stats()
-      runs.push({ side, instance, sizes, loads, requests: 0, rates: [], p99s: [], cpu: [] })
+      const { requests } = await instance.burst(WARM_UP_SECONDS)
+      runs.push({ side, instance, sizes, loads, requests, rates: [], p99s: [], cpu: [] })
       process.stderr.write('+')
     }
   }
