@@ -1,4 +1,5 @@
 import { randomBytes } from 'node:crypto'
+import { LRUCache } from 'lru-cache'
 
 /** The kinds of key that the cache uses, with their format versions. */
 export const KIND = { entry: 'c1', lease: 'cl1', tag: 'ct1', epoch: 'ce1' }
@@ -83,15 +84,35 @@ export function encodeEntry({ body, head, lifetime, stamp, loadMs }: Entry): Buf
   return Buffer.concat([Buffer.from(`${JSON.stringify(header)}\n`), body])
 }
 
+/** An entry without its body, and with `storedAt` by Redis's clock. */
+interface Outline extends Omit<Entry, 'body'> {
+  bodyStart: number
+  length: number
+}
+
+/** Those of the entries read lately, by their token and time, which no two share. Parsing is a tenth of a hit. */
+const outlines = new LRUCache<string, Outline>({ maxSize: 500_000, sizeCalculation: ({ bodyStart }) => bodyStart })
+
 /** Throws if the bytes are no entry. */
 export function decodeEntry(bytes: Buffer, clockOffset: number): Entry {
-  const end = bytes.indexOf(0x0a)
-  const header: Header = JSON.parse(bytes.toString('utf8', HEADER_START, end))
+  const name = bytes.toString('latin1', 0, HEADER_START)
+  let outline = outlines.get(name)
+  if (outline?.length !== bytes.length) {
+    outline = parseOutline(bytes)
+    outlines.set(name, outline)
+  }
+  const { head, lifetime, stamp, loadMs, storedAt, bodyStart } = outline
+  return { body: bytes.subarray(bodyStart), head, lifetime, stamp, loadMs, storedAt: storedAt + clockOffset }
+}
+
+function parseOutline(bytes: Buffer): Outline {
+  const { length } = bytes
+  const bodyStart = bytes.indexOf(0x0a) + 1
+  const header: Header = JSON.parse(bytes.toString('utf8', HEADER_START, bodyStart))
   const [size, fresh, whileRevalidate, ifError, keep, loadMs, tokens, head] = header
-  const body = bytes.subarray(end + 1)
   const lifetime = { fresh, whileRevalidate, ifError, keep }
-  const storedAt = Number(bytes.toString('latin1', TOKEN_LENGTH, HEADER_START)) + clockOffset
-  if (body.length !== size || Number.isNaN(storedAt + lifespan(lifetime)) || !tokens.length)
+  const storedAt = Number(bytes.toString('latin1', TOKEN_LENGTH, HEADER_START))
+  if (length - bodyStart !== size || Number.isNaN(storedAt + lifespan(lifetime)) || !tokens.length)
     throw new RangeError('The entry is damaged')
-  return { body, head, lifetime, stamp: new Map(tokens), loadMs, storedAt }
+  return { head, lifetime, stamp: new Map(tokens), loadMs, storedAt, bodyStart, length }
 }

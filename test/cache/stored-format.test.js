@@ -66,6 +66,13 @@ test.each([
   expect(world.codes()).toEqual(['ERK_CORRUPT_ENTRY'])
 })
 
+test('an entry that is damaged after it was read is a miss too', async () => {
+  for (const value of [1, 2]) expect(await cache.getOrLoad('k', () => value)).toBe(1)
+  await world.redis.append('erk:c1:{value k}', '0')
+  expect(await cache.getOrLoad('k', () => 3)).toBe(3)
+  expect(world.codes()).toEqual(['ERK_CORRUPT_ENTRY'])
+})
+
 test('a damaged tag or lease is replaced', async () => {
   await world.redis.lpush('erk:ct1:{list}', 'x')
   await world.redis.set('erk:cl1:{value k}', 'never expires')
