@@ -60,6 +60,15 @@ describe.each(FIXTURES.filter(([, fixture]) => Buffer.isBuffer(fixture)))('%s', 
   })
 })
 
+test.each([`${TIME}.5`, '-1', '1e300', 'inf', 'nan'])(
+  'a log reports %s as a time, and starts again',
+  async (damage) => {
+    await kit.redis.rpush('key', damage)
+    const meter = meterAt(kit.redis, 'key', { algorithm: 'sliding-log', limit: 10, window: 60_000 })
+    expect(await meter.consume(TIME + 1)).toMatchObject({ used: 1, corrupt: 1 })
+  },
+)
+
 describe.each(ALGORITHMS)('%s', (algorithm) => {
   test.each([
     ['text', (key) => kit.redis.set(key, '12 nonsense')],

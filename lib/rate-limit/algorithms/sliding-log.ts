@@ -6,8 +6,10 @@ export const slidingLog: Algorithm = {
   // Each unit is an entry, and Redis serves nobody else while it writes them.
   largestCost: 10_000,
   lua: `
+    -- Nothing if it is missing or damaged.
     local function entry(meter, index)
-      return tonumber(redis.call('LINDEX', meter.key, whole(index)))
+      local time = tonumber(redis.call('LINDEX', meter.key, whole(index)))
+      return time and time % 1 == 0 and time >= 0 and time < 2 ^ 48 and time or nil
     end
 
     -- Doubles its step and then halves it, so that a long run of old entries takes few reads.
