@@ -112,7 +112,9 @@ function parseOutline(bytes: Buffer): Outline {
   const [size, fresh, whileRevalidate, ifError, keep, loadMs, tokens, head] = header
   const lifetime = { fresh, whileRevalidate, ifError, keep }
   const storedAt = Number(bytes.toString('latin1', TOKEN_LENGTH, HEADER_START))
-  if (length - bodyStart !== size || Number.isNaN(storedAt + lifespan(lifetime)) || !tokens.length)
+  const stamped =
+    tokens.length > 0 && tokens.every(([tag, token]) => typeof tag === 'string' && typeof token === 'string')
+  if (length - bodyStart !== size || Number.isNaN(storedAt + lifespan(lifetime)) || !stamped)
     throw new RangeError('The entry is damaged')
   return { head, lifetime, stamp: new Map(tokens), loadMs, storedAt, bodyStart, length }
 }

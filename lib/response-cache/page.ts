@@ -65,7 +65,7 @@ function joined(name: string, earlier: unknown, value: Header[1]): Header[1] {
 
 /** The members of a header that is a list. */
 export function listOf(value: unknown): string[] {
-  if (value === undefined) return []
+  if (value == null) return []
   return String(value)
     .split(',')
     .map((member) => member.trim())

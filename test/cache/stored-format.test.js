@@ -59,6 +59,10 @@ test.each([
   ['other bytes', (redis) => redis.set(KEY, Buffer.from([255, 0, 10, 200]))],
   ['a truncated entry', (redis) => redis.set(KEY, ENTRY.slice(0, -1), 'PX', 62_000)],
   ['an unknown type of value', (redis) => redis.set(KEY, ENTRY.replace('Date', 'Time'), 'PX', 62_000)],
+  ...['[]', '[[]]', '[[null,"x"]]', '[["erk:ct1:{none}"]]'].map((tags) => [
+    `an entry with the tags ${tags}`,
+    (redis) => redis.set(KEY, ENTRY.replace(TAGS, tags), 'PX', 62_000),
+  ]),
   ['a key of another type', (redis) => redis.lpush(KEY, 'x')],
 ])('%s is a miss, reported and replaced', async (_, damage) => {
   await damage(world.redis)

@@ -116,6 +116,12 @@ describe('on its own', () => {
       expect((await site.get('/', headers)).headers['cache-tag']).toBeUndefined()
   })
 
+  test('a Cache-Tag of null names no tag', async () => {
+    const site = await world.site((_req, res) => res.setHeader('Cache-Tag', null).send('page'))
+    expect((await site.get('/')).headers['cache-status']).toMatch('stored')
+    expect(await world.redis.keys('*{null}')).toEqual([])
+  })
+
   test('key replaces path and query, within one router, and purge still works', async () => {
     const pages = responseCache({ ...world.common(world.redis), ttl: '1m', key: (req) => req.path.slice(1, 2) })
     let runs = 0
