@@ -31,13 +31,17 @@ export const helpers = `
     return string.format('%.0f', number)
   end
 
+  local function isTime(time)
+    return time % 1 == 0 and time >= 0 and time < 2 ^ 48
+  end
+
   local function load(key, format)
     local state = redis.call('GET', key)
     if not state then return end
     local time, first, second, third = struct.unpack(format, state)
     third = third or 0
-    local sound = #state == 8 * (#format - 1) and time % 1 + first % 1 + second % 1 + third % 1 == 0
-      and time >= 0 and first >= 0 and second >= 0 and third >= 0 and time < 2 ^ 48 and first + second + third < 2 ^ 55
+    local sound = #state == 8 * (#format - 1) and isTime(time) and first % 1 + second % 1 + third % 1 == 0
+      and first >= 0 and second >= 0 and third >= 0 and first + second + third < 2 ^ 55
     if not sound then error('corrupt') end
     return time, first, second, third
   end

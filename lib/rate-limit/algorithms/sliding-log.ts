@@ -9,7 +9,7 @@ export const slidingLog: Algorithm = {
     -- Nothing if it is missing or damaged.
     local function entry(meter, index)
       local time = tonumber(redis.call('LINDEX', meter.key, whole(index)))
-      return time and time % 1 == 0 and time >= 0 and time < 2 ^ 48 and time or nil
+      return time and isTime(time) and time or nil
     end
 
     -- Doubles its step and then halves it, so that a long run of old entries takes few reads.
