@@ -43,8 +43,7 @@ export class ById {
 
   /** The attributes that are the session's own, of an object that `get` gave. */
   ownCookie(data: object): Data | undefined {
-    const json = this.#held.get(data)?.entry.stored?.json
-    return json?.includes('"cookie":') ? JSON.parse(json).cookie : undefined
+    return this.#held.get(data)?.entry.ownCookie
   }
 
   knows(session: object): boolean {
@@ -70,7 +69,8 @@ export class ById {
     const known = this.#held.get(session)
     const { entry, appCookie } = known?.entry.id === id ? known : await this.#replacing(id, session)
     const req = session.req as IncomingMessage | undefined
-    await entry.save(session, serialize(session, appCookie), appCookie, { req })
+    const json = serialize(session, appCookie, entry.ownCookie?.originalMaxAge)
+    await entry.save(session, json, appCookie, { req })
   }
 
   /** An unknown object takes the place of the stored data. As a new session it would sign a revoked user in again. */

@@ -12,14 +12,18 @@ export interface CookieState extends Pick<SerializeOptions, (typeof ATTRIBUTES)[
 
 type Loose = { [Name in keyof CookieState]?: unknown }
 
-/** What a session's cookie has that the app's has not. An attribute that was removed is null. */
-export function cookieChanges(cookie: Loose, app: Loose): Data | undefined {
+/**
+ * What a session's cookie has that the app's has not. An attribute that was removed is null.
+ * An age that has only drifted from `earlierAge` stays as it was.
+ */
+export function cookieChanges(cookie: Loose, app: Loose, earlierAge?: unknown): Data | undefined {
   let changes: Data | undefined
   for (const name of ATTRIBUTES) {
     if ((cookie[name] ?? null) !== (app[name] ?? null)) changes = { ...changes, [name]: cookie[name] ?? null }
   }
-  const originalMaxAge = typeof cookie.originalMaxAge === 'number' ? cookie.originalMaxAge : null
-  return sameAge(originalMaxAge, app.originalMaxAge) ? changes : { ...changes, originalMaxAge }
+  const age = typeof cookie.originalMaxAge === 'number' ? cookie.originalMaxAge : null
+  if (sameAge(age, app.originalMaxAge)) return changes
+  return { ...changes, originalMaxAge: age !== null && sameAge(age, earlierAge) ? earlierAge : age }
 }
 
 /** express-session derives the age from two readings of the clock, so it drifts by milliseconds. */

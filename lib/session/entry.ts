@@ -12,8 +12,8 @@ export const EMPTY = '{}'
 const NOTHING: Seen = { json: EMPTY, owner: undefined }
 
 /** The data to store for a session object: its fields, and of its cookie only what differs from the app's. */
-export function serialize({ cookie, ...fields }: Data, appCookie: CookieState): string {
-  const own = cookie ? cookieChanges(cookie, appCookie) : undefined
+export function serialize({ cookie, ...fields }: Data, appCookie: CookieState, earlierAge?: unknown): string {
+  const own = cookie ? cookieChanges(cookie, appCookie, earlierAge) : undefined
   try {
     return JSON.stringify(own ? { ...fields, cookie: own } : fields)
   } catch (cause) {
@@ -44,6 +44,12 @@ export class Entry {
   ) {
     this.stored = loaded
     this.#seen = loaded ?? NOTHING
+  }
+
+  /** The cookie attributes that are the session's own, as this holder last saw them. */
+  get ownCookie(): Data | undefined {
+    const { json } = this.#seen
+    return json.includes('"cookie":') ? JSON.parse(json).cookie : undefined
   }
 
   /** `json` is what `serialize` gave for `session`. */

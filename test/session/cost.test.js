@@ -47,6 +47,22 @@ test('a read after a merge writes nothing and sends no cookie', async () => {
   expect(await browser.visit()).toMatchObject({ body: { userId: 1, a: 1 }, setCookie: undefined })
 })
 
+test("under express-session a drift of a session's own maxAge writes nothing and undoes no change", async () => {
+  const browser = await signIn(await startStoreApp(redis, { cookie: { maxAge: 3_600_000 } }), 1)
+  const setAge = (maxAge) => browser.visit((req) => Object.assign(req.session.cookie, { maxAge }))
+  // What express-session's touch() does when the clock ticks between its two readings.
+  const drift = (req) => req.session.cookie.originalMaxAge--
+  await setAge(7_200_000)
+  const counts = await countCommands(redis, () => browser.visit(drift))
+
+  const finish = await browser.begin(drift)
+  await setAge(60_000)
+  await finish()
+  const { body: age } = await browser.visit((req, res) => res.json(req.session.cookie.originalMaxAge))
+  expect(age).toBeCloseTo(60_000, -3)
+  expect(counts.set).toBeUndefined()
+})
+
 test.each([[{}], [{ maxAge: 86_400_000 }]])(
   'with the cookie %j a session is no larger than under connect-redis',
   async (cookie) => {
