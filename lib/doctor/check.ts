@@ -1,6 +1,6 @@
 import { withoutData } from '../redis/errors'
 import type { CommonOptions } from '../redis/scoped-client'
-import type { Client } from '../redis/topology'
+import type { Client } from '../redis/shards/topology'
 import { withTimeout } from '../shared/async'
 
 /** `warn` means that the promises hold, with an edge or without an optional feature. Only `fail` sets the exit code. */

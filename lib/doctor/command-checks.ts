@@ -2,7 +2,7 @@
 
 import { ScopedClient } from '../redis/scoped-client'
 import { defineScript } from '../redis/script'
-import { writeMarker } from '../redis/server-scripts'
+import { writeMarker } from '../redis/shards/server-scripts'
 import type { KitError } from '../shared/errors'
 import { performance, sleep } from '../shared/timers'
 import { describeError, type Finding, fail, isDenied, pass, unknown, warn } from './check'

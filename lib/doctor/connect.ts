@@ -2,10 +2,10 @@ import { NO_HANDSHAKE } from '../redis/client/handshake'
 import { close } from '../redis/client/ioredis-fixes'
 import { openClient } from '../redis/client/open'
 import type { ClientSettings } from '../redis/client/options'
-import { withDeadline } from '../redis/deadline'
 import { isOutage, isReply } from '../redis/errors'
-import { sampleKeys } from '../redis/routing'
-import type { Client } from '../redis/topology'
+import { withDeadline } from '../redis/sending/deadline'
+import { sampleKeys } from '../redis/shards/routing'
+import type { Client } from '../redis/shards/topology'
 
 const CONNECT_TIMEOUT_MS = 4000
 

@@ -1,10 +1,10 @@
 // The checks of how a call reaches its server: topology, key routing and round-trip time.
 
 import { NO_HANDSHAKE_ADVICE } from '../redis/client/handshake'
-import { sampleKeys } from '../redis/routing'
 import { ScopedClient } from '../redis/scoped-client'
-import { countKeys, writeMarker } from '../redis/server-scripts'
-import { isCluster, mastersOf } from '../redis/topology'
+import { sampleKeys } from '../redis/shards/routing'
+import { countKeys, writeMarker } from '../redis/shards/server-scripts'
+import { isCluster, mastersOf } from '../redis/shards/topology'
 import { performance } from '../shared/timers'
 import { describeError, type Finding, fail, pass, type Target, unknown, warn } from './check'
 import type { Info } from './server-checks'

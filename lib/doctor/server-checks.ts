@@ -1,8 +1,9 @@
 // The checks of what the servers say about themselves.
-import { sampleKeys } from '../redis/routing'
+
 import type { ScopedClient } from '../redis/scoped-client'
-import { readInfo } from '../redis/server-scripts'
-import { mastersOf } from '../redis/topology'
+import { sampleKeys } from '../redis/shards/routing'
+import { readInfo } from '../redis/shards/server-scripts'
+import { mastersOf } from '../redis/shards/topology'
 import { type Finding, fail, pass, type Target, unknown, warn } from './check'
 
 /** The fields of INFO, and the setting `save`. What the server does not tell is missing. */

@@ -3,7 +3,7 @@ import { type Attributes, context, createContextKey, metrics, SpanStatusCode, tr
 import { KitError } from '../shared/errors'
 import type { KitEvents } from '../shared/events'
 import { performance } from '../shared/timers'
-import { type Operation, setObserver } from '../shared/tracing'
+import { setObserver, type TracedOperation } from '../shared/tracing'
 
 const SCOPE = 'express-redis-kit'
 const DURATION_BUCKETS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10]
@@ -43,7 +43,7 @@ function createObserver() {
     advice: { explicitBucketBoundaries: DURATION_BUCKETS },
   })
 
-  return async <Result>({ name, outcome }: Operation<Result>, work: () => Promise<Result>): Promise<Result> => {
+  return async <Result>({ name, outcome }: TracedOperation<Result>, work: () => Promise<Result>): Promise<Result> => {
     const startedAt = performance.now()
     const span = tracer.startSpan(name)
     const lookups = new Set<string>()

@@ -1,7 +1,7 @@
 import type { Socket } from 'node:net'
 import { Command } from 'ioredis'
 import type { Argument } from './batch'
-import type { Deadline } from './deadline'
+import type { Deadline } from './sending/deadline'
 
 const PING = '*1\r\n$4\r\nping\r\n'
 

@@ -1,5 +1,5 @@
 import { KitError } from '../shared/errors'
-import { TransferTimeout } from './deadline'
+import { TransferTimeout } from './sending/deadline'
 
 /** Replies by which a server says that it can serve nobody. */
 const OUTAGE_REPLY = /^(LOADING|BUSY|CLUSTERDOWN|MASTERDOWN|NOAUTH|WRONGPASS)\b|READONLY/

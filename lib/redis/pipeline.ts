@@ -12,14 +12,14 @@ import {
   type PendingCall,
   sizeOf,
 } from './batch'
-import type { BreakerContext } from './circuit-breaker'
 import { isClosed } from './client/ioredis-fixes'
-import { Connection, LARGE_BYTES } from './connection'
-import { Dispatcher } from './dispatcher'
 import { closedError, crossShardError } from './errors'
 import { firstHashTag } from './keys'
-import { routingKey } from './routing'
-import { type Client, mastersOf } from './topology'
+import type { BreakerContext } from './sending/circuit-breaker'
+import { Connection, LARGE_BYTES } from './sending/connection'
+import { Dispatcher } from './sending/dispatcher'
+import { routingKey } from './shards/routing'
+import { type Client, mastersOf } from './shards/topology'
 
 /** A turn of the event loop that makes this many calls sends them early, so that Redis works while the turn goes on. */
 const EARLY_FLUSH_CALLS = 48

@@ -4,13 +4,13 @@ import type { Send } from './batch'
 import { duplicate } from './client/duplicate'
 import { isClosed } from './client/ioredis-fixes'
 import { DeadlineCommand } from './command'
-import { withDeadline } from './deadline'
 import { isReply, withoutData } from './errors'
 import { firstHashTag } from './keys'
-import { ProgressMonitor } from './progress'
 import type { Script } from './script'
-import { readInfo, writeMarker } from './server-scripts'
-import { type Client, destroySocket, masterOf } from './topology'
+import { withDeadline } from './sending/deadline'
+import { ProgressMonitor } from './sending/progress'
+import { readInfo, writeMarker } from './shards/server-scripts'
+import { type Client, destroySocket, masterOf } from './shards/topology'
 
 /** WAIT blocks its connection, so each master gets a connection just for that. */
 const waitConnections = new WeakMap<Redis, Redis>()

@@ -5,13 +5,13 @@ import { badOption, callable, type Duration, delay, oneOf, optional, type Settin
 import { type Argument, type Keys, MGET } from './batch'
 import { isClosed } from './client/ioredis-fixes'
 import { fromNodeRedis, type NodeRedisClient } from './client/node-redis'
-import type { TrackingListener } from './invalidation-subscriber'
 import { escapeKeyPart, parsePrefix } from './keys'
 import { Pipeline } from './pipeline'
 import { waitForReplicas } from './replicas'
 import type { Script } from './script'
-import { type Client, keyOnEachShard, keyOnSameShard, shardOf } from './topology'
-import { Tracking } from './tracking'
+import { type Client, keyOnEachShard, keyOnSameShard, shardOf } from './shards/topology'
+import type { TrackingListener } from './tracking/invalidation-subscriber'
+import { Tracking } from './tracking/tracking'
 
 /** The options that every part takes. */
 export interface CommonOptions {

@@ -1,12 +1,12 @@
 /** What is reported of an operation. It never holds a key, an id or a value. */
-export interface Operation<Result = never> {
+export interface TracedOperation<Result = never> {
   /** Such as `session.load`. */
   name: string
   /** A word for how the operation ended. By default that is `ok`, or what a cache's events say. */
   outcome?: ((result: Result) => string) | undefined
 }
 
-type Observer = <Result>(operation: Operation<Result>, work: () => Promise<Result>) => Promise<Result>
+type Observer = <Result>(operation: TracedOperation<Result>, work: () => Promise<Result>) => Promise<Result>
 
 let observer: Observer | undefined
 
@@ -16,7 +16,7 @@ export function setObserver(next: Observer | undefined): void {
 }
 
 /** Marks an async method as an operation to trace. It is a decorator, and can also wrap a plain function. */
-export function traced<Result>(name: string, outcome?: Operation<Result>['outcome']) {
+export function traced<Result>(name: string, outcome?: TracedOperation<Result>['outcome']) {
   const operation = { name, outcome }
   return <This, Args extends unknown[], Own extends Result>(
     method: (this: This, ...args: Args) => Promise<Own>,

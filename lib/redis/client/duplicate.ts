@@ -1,5 +1,5 @@
 import type { Cluster, ClusterOptions, Redis, RedisOptions } from 'ioredis'
-import { type Client, isCluster } from '../topology'
+import { type Client, isCluster } from '../shards/topology'
 import { explainDroppedHandshakes } from './handshake'
 import { applyFixes, close, whenClosed } from './ioredis-fixes'
 import { credentialsOf, openPrepared, prepare } from './prepare'

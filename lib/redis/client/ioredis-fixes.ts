@@ -3,7 +3,7 @@
 import { Socket } from 'node:net'
 import { type Cluster, Redis, type RedisOptions } from 'ioredis'
 import { clearInterval, nextTick, setInterval } from '../../shared/timers'
-import { type Client, destroySocket, isCluster } from '../topology'
+import { type Client, destroySocket, isCluster } from '../shards/topology'
 import type { CredentialsSource } from './credentials'
 
 const CLOSED_CHECK_INTERVAL_MS = 250

@@ -1,5 +1,5 @@
 import { Cluster, Redis } from 'ioredis'
-import type { Client } from '../topology'
+import type { Client } from '../shards/topology'
 import { CredentialsProvider } from './credentials'
 import { SAFE_CLUSTER_OPTIONS, SAFE_OPTIONS, safeNodeOptions } from './duplicate'
 import { applyFixes } from './ioredis-fixes'

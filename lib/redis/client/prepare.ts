@@ -1,6 +1,6 @@
 import type { Cluster, Redis, RedisOptions } from 'ioredis'
 import { getOrAdd } from '../../shared/maps'
-import { type Client, isCluster } from '../topology'
+import { type Client, isCluster } from '../shards/topology'
 import { type CredentialsSource, followOptions } from './credentials'
 import { authenticateWith, onEachNode, seedHostsOf } from './ioredis-fixes'
 import { withServerName } from './tls'

@@ -1,11 +1,11 @@
-import type { KitError } from '../shared/errors'
-import { publisher } from '../shared/events'
-import { performance, sleep } from '../shared/timers'
-import { isClosed } from './client/ioredis-fixes'
+import type { KitError } from '../../shared/errors'
+import { publisher } from '../../shared/events'
+import { performance, sleep } from '../../shared/timers'
+import { isClosed } from '../client/ioredis-fixes'
+import { isOutage } from '../errors'
+import { destroySocket, masterOf, refreshSlots, shardOf } from '../shards/topology'
 import type { Connection } from './connection'
 import { Timeout, withDeadline } from './deadline'
-import { isOutage } from './errors'
-import { destroySocket, masterOf, refreshSlots, shardOf } from './topology'
 
 const PROBE_INTERVAL_MS = 100
 

@@ -1,13 +1,13 @@
-import { getOrAdd } from '../shared/maps'
-import { clearInterval, performance, setInterval, sleep } from '../shared/timers'
-import { Batch, type Operation, type Send } from './batch'
-import { duplicate } from './client/duplicate'
-import { whenClosed } from './client/ioredis-fixes'
-import { DeadlineCommand } from './command'
+import { getOrAdd } from '../../shared/maps'
+import { clearInterval, performance, setInterval, sleep } from '../../shared/timers'
+import { Batch, type Operation, type Send } from '../batch'
+import { duplicate } from '../client/duplicate'
+import { whenClosed } from '../client/ioredis-fixes'
+import { DeadlineCommand } from '../command'
+import { isReply, LostReply, SlotMoving, unwrapRedirects } from '../errors'
+import { type Client, isCluster, isFindingMaster, masterOf, shardOf } from '../shards/topology'
 import { type Deadline, withDeadline } from './deadline'
-import { isReply, LostReply, SlotMoving, unwrapRedirects } from './errors'
 import { ProgressMonitor, trafficOf } from './progress'
-import { type Client, isCluster, isFindingMaster, masterOf, shardOf } from './topology'
 
 /** Arguments of this size take long enough to send that other calls should not queue behind them. */
 export const LARGE_BYTES = 16_384

@@ -1,6 +1,6 @@
 import type { Socket } from 'node:net'
-import { getOrAdd } from '../shared/maps'
-import { type Client, masterOf } from './topology'
+import { getOrAdd } from '../../shared/maps'
+import { type Client, masterOf } from '../shards/topology'
 
 /** When answered calls average this many bytes, the network is what makes the next call wait, and not Redis. */
 const LARGE_BYTES_PER_CALL = 4096

@@ -1,6 +1,6 @@
 import slotOf from 'cluster-key-slot'
 import type { Cluster, Redis } from 'ioredis'
-import { firstHashTag } from './keys'
+import { firstHashTag } from '../keys'
 
 export type Client = Redis | Cluster
 

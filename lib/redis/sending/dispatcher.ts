@@ -1,13 +1,13 @@
 import { AsyncResource } from 'node:async_hooks'
-import type { KitError } from '../shared/errors'
-import { Batch, type Keys, MGET, type Operation, type PendingCall } from './batch'
+import type { KitError } from '../../shared/errors'
+import { Batch, type Keys, MGET, type Operation, type PendingCall } from '../batch'
+import { isClosed } from '../client/ioredis-fixes'
+import { credentialsOf } from '../client/prepare'
+import { closedError, isOutage, isReply, KEY_LEFT_SLOT, refusedError, SlotMoving, unavailableError } from '../errors'
+import { detectSharding, type Sharding } from '../shards/routing'
+import { type Client, describeAddress, isCluster, shardOf } from '../shards/topology'
 import { type BreakerContext, CircuitBreaker } from './circuit-breaker'
-import { isClosed } from './client/ioredis-fixes'
-import { credentialsOf } from './client/prepare'
 import type { Connection } from './connection'
-import { closedError, isOutage, isReply, KEY_LEFT_SLOT, refusedError, SlotMoving, unavailableError } from './errors'
-import { detectSharding, type Sharding } from './routing'
-import { type Client, describeAddress, isCluster, shardOf } from './topology'
 
 /** A batch serves many requests. Without a context of its own, a tracer would put it in the trace of the first. */
 const outsideRequests = new AsyncResource('express-redis-kit')

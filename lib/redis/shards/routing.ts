@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto'
-import type { Keys } from './batch'
-import { firstHashTag, lastHashTag } from './keys'
-import { defineScript, type Script } from './script'
+import type { Keys } from '../batch'
+import { firstHashTag, lastHashTag } from '../keys'
+import { defineScript, type Script } from '../script'
 import { countKeys, writeMarker } from './server-scripts'
 
 /** How a deployment picks the shard for a key. `'none'` is one server, which holds every key. */

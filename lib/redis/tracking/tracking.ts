@@ -1,13 +1,13 @@
 import type { Redis } from 'ioredis'
-import { clearInterval, performance, setInterval } from '../shared/timers'
-import { isClosed } from './client/ioredis-fixes'
+import { clearInterval, performance, setInterval } from '../../shared/timers'
+import { isClosed } from '../client/ioredis-fixes'
+import { type Client, mastersOf, refreshSlots } from '../shards/topology'
 import {
   HEARTBEAT_MS,
   InvalidationSubscriber,
   type TrackingListener,
   type TrackingScope,
 } from './invalidation-subscriber'
-import { type Client, mastersOf, refreshSlots } from './topology'
 
 /** A Cluster client that sends no commands never learns of a failover, so it is made to ask. */
 const HEARTBEATS_PER_SLOT_REFRESH = 10

@@ -1,5 +1,5 @@
 // Scripts for asking about the deployment. Behind a proxy, a script is the only way to reach the shard of a given key.
-import { defineScript } from './script'
+import { defineScript } from '../script'
 
 /** KEYS: any key. ARGV: a section. Returns that section of INFO on the key's shard, or '' if the server does not tell. */
 export const readInfo = defineScript<string>(

@@ -1,4 +1,4 @@
-import { performance, setImmediate, setTimeout } from '../shared/timers'
+import { performance, setImmediate, setTimeout } from '../../shared/timers'
 
 /** How much longer than its timeout a call may take while it makes progress. */
 const MAX_EXTENSION_MS = 10_000
