@@ -137,12 +137,16 @@ test.each([
     import * as runner from '${name}'
     const require = createRequire(import.meta.url)
     const { createLimiter } = require('express-redis-kit')
-    const { redis, stop } = await require('express-redis-kit/testing').startTestRedis()
+    const { redis, cut, restore, stop } = await require('express-redis-kit/testing').startTestRedis()
     runner.${after}(stop)
     runner.test('a limit', async () => {
       ${useFakeTimers}
       const limiter = createLimiter({ redis, name: 'jobs', limit: 1, window: '1h', onOutage: 'deny' })
       assert.deepEqual([(await limiter.consume('a')).allowed, (await limiter.consume('a')).allowed], [true, false])
+      await cut()
+      await assert.rejects(limiter.reset('a'))
+      await restore()
+      await limiter.reset('a')
     })`
   const files = ['first.test.mjs', 'second.test.mjs']
   for (const file of files) fs.writeFileSync(path.join(folder, file), source)
@@ -151,6 +155,19 @@ test.each([
 
 describe("under jest's fake timers", () => {
   afterEach(() => jest.useRealTimers())
+
+  test('a test Redis starts, is cut, comes back and stops, and no fake timer opens its client again', async () => {
+    jest.useFakeTimers()
+    const { redis, cut, reset, stop } = await start()
+    const limiter = createLimiter({ redis, name: 'jobs', limit: 1, window: '1h', onOutage: 'deny', onError() {} })
+    await cut()
+    expect((await limiter.consume('a')).allowed).toBe(false)
+    await reset()
+    expect((await limiter.consume('a')).allowed).toBe(true)
+    await stop()
+    jest.runOnlyPendingTimers()
+    expect(redis.status).not.toMatch(/connect/)
+  })
 
   test.each([
     ['the test client', ({ redis }) => redis],

@@ -2,7 +2,7 @@
 
 import { Socket } from 'node:net'
 import { type Cluster, Redis, type RedisOptions } from 'ioredis'
-import { clearInterval, nextTick, setInterval } from '../../shared/timers'
+import { clearInterval, nextTick, setInterval, setTimeout } from '../../shared/timers'
 import { type Client, destroySocket, isCluster } from '../shards/topology'
 import type { CredentialsSource } from './credentials'
 
@@ -93,7 +93,20 @@ export function authenticateWith(client: Redis, source: CredentialsSource): void
   }
 }
 
-/** ioredis opens a socket in `process.nextTick`, which jest's fake timers replace with a function that never calls back. */
+/** Lets a client connect and reconnect while an app's test has fake timers on. ioredis would wait for those for ever. */
+export function ignoreFakeTimers(client: Redis): void {
+  for (const name of ['connect', 'setStatus']) {
+    const method = Reflect.get(client, name).bind(client)
+    Reflect.set(client, name, (...args: unknown[]) => withRealNextTick(() => method(...args)))
+  }
+  client.on('reconnecting', (delayMs: number) => {
+    if (globalThis.setTimeout === setTimeout) return
+    globalThis.clearTimeout(Reflect.get(client, 'reconnectTimeout'))
+    setTimeout(() => isClosed(client) || client.connect().catch(() => {}), delayMs)
+  })
+}
+
+/** ioredis opens sockets and emits events in `process.nextTick`, which never calls back under jest's fake timers. */
 function withRealNextTick<Result>(work: () => Result): Result {
   const current = process.nextTick
   process.nextTick = nextTick
