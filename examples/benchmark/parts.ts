@@ -47,7 +47,9 @@ export const SESSIONS = {
   'kit session': ({ kit, redis }) => kit.session({ redis: kitRedis(kit, redis), secret, cookie: { maxAge: HOUR } }),
   'connect-redis': async ({ redis }) => {
     const client = await nodeRedis(redis).connect()
-    return expressSession(new (peer('connect-redis').RedisStore)({ client }))
+    // Its name resolves only for `import`, so it is required by its path.
+    const { RedisStore } = peer('./node_modules/connect-redis/dist/connect-redis.js')
+    return expressSession(new RedisStore({ client }))
   },
   'connect-pg-simple': () => {
     const Store = peer('connect-pg-simple')(peer('express-session'))
