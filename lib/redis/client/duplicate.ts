@@ -50,7 +50,13 @@ export function duplicate(parent: Client, options?: RedisOptions): Client {
 
 function duplicateCluster(parent: Cluster): Cluster {
   const redisOptions = safeNodeOptions(parent.options.redisOptions)
-  const overrides = { ...SAFE_CLUSTER_OPTIONS, maxRedirections: MAX_REDIRECTIONS, redisOptions }
+  // The ready check would make every call wait for a connection to a random node, which may be the one that is frozen.
+  const overrides = {
+    ...SAFE_CLUSTER_OPTIONS,
+    maxRedirections: MAX_REDIRECTIONS,
+    enableReadyCheck: false,
+    redisOptions,
+  }
   const child = parent.duplicate([], overrides)
   prepare(child, credentialsOf(parent))
   return child

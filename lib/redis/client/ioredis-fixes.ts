@@ -3,6 +3,8 @@
 import { Socket } from 'node:net'
 import { type Cluster, Redis, type RedisOptions } from 'ioredis'
 import { clearInterval, nextTick, setInterval, setTimeout } from '../../shared/timers'
+import { MAX_EXTENSION_MS } from '../sending/deadline'
+import { dropWhenSilent } from '../sending/progress'
 import { type Client, destroySocket, isCluster } from '../shards/topology'
 import type { CredentialsSource } from './credentials'
 
@@ -43,26 +45,44 @@ export function applyFixes(client: Client): void {
     // When Redis refuses the database's number, ioredis carries on in database 0, which may be another app's.
     if (error.command?.name === 'select' && !isCluster(client)) destroySocket(client)
   })
-  if (isCluster(client)) explainFailedDiscovery(client)
-  else if (client.options.sentinels) surviveFailovers(client)
+  if (isCluster(client)) fixSlotLookups(client)
+  else if (client.options.sentinels) {
+    fixMasterLookups(client)
+    surviveFailovers(client)
+  }
 }
 
-/** ioredis asks for the slots on a duplicate of a node, and hides why that failed: a bad certificate, for example. */
-function explainFailedDiscovery(cluster: Cluster): void {
-  let reason: Error | undefined
-  cluster.on('+node', (node: Redis) => {
-    const duplicate = node.duplicate.bind(node)
-    node.duplicate = ((options: RedisOptions) =>
-      duplicate(options).on('error', (error: Error) => {
+/**
+ * ioredis asks for the slots on a new connection to a node. It allows `slotsRefreshTimeout` for all of that, which a
+ * distant Cluster cannot meet, so here that option only bounds silence. ioredis also hides why a lookup failed: a bad
+ * certificate, for example.
+ */
+function fixSlotLookups(cluster: Cluster): void {
+  type Node = { duplicate(options: RedisOptions): Redis }
+  const internals = cluster as unknown as { getInfoFromNode(node: Node, callback: (error?: Error) => void): void }
+  const lookUp = internals.getInfoFromNode.bind(cluster)
+  internals.getInfoFromNode = (node, callback) => {
+    const { slotsRefreshTimeout = 1000 } = cluster.options
+    let reason: Error | undefined
+    const duplicate = (options: RedisOptions) =>
+      dropWhenSilent(node.duplicate(options), slotsRefreshTimeout).on('error', (error: Error) => {
         reason = error
-      })) as Redis['duplicate']
-  })
-  cluster.on('refresh', () => {
-    reason = undefined
-  })
-  cluster.on('error', (error: Error & { lastNodeError?: Error }) => {
-    if (error.lastNodeError) error.lastNodeError = reason ?? error.lastNodeError
-  })
+      })
+    cluster.options.slotsRefreshTimeout = slotsRefreshTimeout + MAX_EXTENSION_MS
+    lookUp(node && { duplicate }, (error) => callback(error && (reason ?? error)))
+    cluster.options.slotsRefreshTimeout = slotsRefreshTimeout
+  }
+}
+
+/** ioredis counts the time to connect to a Sentinel against `sentinelCommandTimeout`. Here that only bounds silence. */
+function fixMasterLookups(client: Redis): void {
+  const timeout = client.options.sentinelCommandTimeout
+  if (!timeout) return
+  const connector: { connectToSentinel(address: unknown, options?: object): Redis } = Reflect.get(client, 'connector')
+  const connect = connector.connectToSentinel.bind(connector)
+  // Only the subscriptions to failovers come with options, and those are silent most of the time.
+  connector.connectToSentinel = (address, options) =>
+    options ? connect(address, options) : dropWhenSilent(connect(address, { commandTimeout: undefined }), timeout)
 }
 
 /** ioredis 5 ends a client for good if it hears of a failover while it is asking the Sentinels for the master. */

@@ -15,8 +15,8 @@ export const LARGE_BYTES = 16_384
 const MAX_CONNECT_ATTEMPTS = 3
 const RETRY_DELAY_MS = 20
 /**
- * ioredis shows no progress while it looks for the masters of a Cluster or Sentinel. So that gets a fixed time, at
- * start-up and after a pause of the process.
+ * ioredis shows no progress while it looks for the masters of a Cluster or Sentinel. So that gets a fixed time, when
+ * the client first connects and after a pause of the process.
  */
 const DISCOVERY_MS = 2000
 const PAUSE_CHECK_INTERVAL_MS = 250
@@ -44,7 +44,7 @@ export class Connection {
   /** Why connecting last failed. ioredis tells a command only "max retries", and gives the reason as an event. */
   connectError: Error | undefined
   readonly #main: Connection | undefined
-  #discoveryEndsAt = performance.now() + DISCOVERY_MS
+  #discoveryEndsAt = 0
   #awakeAt = Date.now()
   #lastPauseMs = 0
   /** For each shard, the probe that has tested its socket since the process was last paused. */
@@ -55,19 +55,19 @@ export class Connection {
     const client = duplicate(parent)
     this.client = client
     this.#main = main
-    const remember = (error?: Error & { lastNodeError?: Error }) => {
-      if (error?.name !== 'MaxRetriesPerRequestError') this.connectError = error?.lastNodeError ?? error
-    }
-    const onError = (error: Error) => {
-      remember(error)
+    const onError = (error: Error & { lastNodeError?: Error }) => {
+      if (error.name === 'MaxRetriesPerRequestError') return
+      this.connectError = error.lastNodeError ?? error
       // An error on a ready client is only a dropped socket. Any other means that looking for the masters has failed.
-      if (client.status !== 'ready' && error.name !== 'MaxRetriesPerRequestError') this.#discoveryEndsAt = 0
+      if (client.status !== 'ready') this.#discoveryEndsAt = 0
     }
     client.on('error', onError).on('node error', onError)
     client.on('ready', () => {
       // ioredis 5 reports "ready" even when its database was refused and the kit has destroyed the socket.
-      if (isCluster(client) || !client.stream.destroyed) remember()
+      if (isCluster(client) || !client.stream.destroyed) this.connectError = undefined
     })
+    // With `lazyConnect` this happens at the first call, however late that is.
+    client.once('connecting', () => this.#allowDiscovery())
     const timer = setInterval(() => this.#noticePause(), PAUSE_CHECK_INTERVAL_MS).unref()
     whenClosed(client, () => clearInterval(timer))
   }
@@ -128,6 +128,10 @@ export class Connection {
     return message.startsWith('TRYAGAIN') || (isCluster(this.client) && /^(MOVED|ASK) /.test(message))
   }
 
+  #allowDiscovery(): void {
+    this.#discoveryEndsAt = performance.now() + DISCOVERY_MS
+  }
+
   #isDiscovering(): boolean {
     return performance.now() < this.#discoveryEndsAt && isFindingMaster(this.client)
   }
@@ -152,7 +156,7 @@ export class Connection {
     if (now - this.#awakeAt > MIN_PAUSE_MS) {
       this.#lastPauseMs = now - this.#awakeAt
       this.#probesSincePause = new Map()
-      this.#discoveryEndsAt = performance.now() + DISCOVERY_MS
+      this.#allowDiscovery()
     }
     this.#awakeAt = now
   }

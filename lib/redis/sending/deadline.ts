@@ -1,7 +1,7 @@
 import { performance, setImmediate, setTimeout } from '../../shared/timers'
 
 /** How much longer than its timeout a call may take while it makes progress. */
-const MAX_EXTENSION_MS = 10_000
+export const MAX_EXTENSION_MS = 10_000
 const MAX_CHECK_INTERVAL_MS = 25
 /**
  * One stall of the event loop uses up this part of a timeout at most. During a stall the process could not have read a
@@ -43,7 +43,7 @@ export class Deadline {
 
   /**
    * Asks `hasProgressed` at each check, and starts the timeout again if it returns true. This is a method because a function
-   * literal that is assigned to a property would keep the batch's requests in memory: see `intercept`.
+   * literal that is assigned to a property would keep the batch's requests in memory: see http/interceptor.ts.
    */
   watch(hasProgressed: () => boolean): void {
     this.#hasProgressed = hasProgressed

@@ -1,6 +1,8 @@
 import type { Socket } from 'node:net'
+import type { Redis } from 'ioredis'
 import { getOrAdd } from '../../shared/maps'
 import { type Client, masterOf } from '../shards/topology'
+import { withDeadline } from './deadline'
 
 /** When answered calls average this many bytes, the network is what makes the next call wait, and not Redis. */
 const LARGE_BYTES_PER_CALL = 4096
@@ -43,7 +45,7 @@ export class ProgressMonitor {
     const master = masterOf(this.client, this.key)
     const isSettingUp = master?.status === 'connecting' || master?.status === 'connect'
     const previous = this.#setUpStep
-    this.#setUpStep = isSettingUp ? `${master.status} ${master.stream?.connecting} ${master.stream?.bytesRead}` : ''
+    this.#setUpStep = isSettingUp ? describeState(master) : ''
     return isSettingUp && previous !== undefined && previous !== this.#setUpStep
   }
 
@@ -57,4 +59,24 @@ export class ProgressMonitor {
       heartbeats > last.heartbeats || bytes - last.bytes > (answeredCalls - last.answeredCalls) * LARGE_BYTES_PER_CALL
     )
   }
+}
+
+/** Fails the commands of a connection that serves one lookup, once its server has been silent for `timeout`. */
+export function dropWhenSilent(connection: Redis, timeout: number): Redis {
+  withDeadline(timeout, (deadline) => {
+    let state = ''
+    deadline.watch(() => {
+      const previous = state
+      state = describeState(connection)
+      // A connection without a socket is waiting for its credentials, which have a timeout of their own.
+      return state !== previous || !connection.stream
+    })
+    return new Promise((resolve) => connection.once('end', resolve))
+  }).catch((error: Error) => connection.stream?.destroy(error))
+  return connection
+}
+
+/** A text that changes with each step of connecting, and with each reply. */
+function describeState({ status, stream }: Redis): string {
+  return `${status} ${stream?.connecting} ${stream?.bytesRead}`
 }
