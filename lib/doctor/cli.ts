@@ -2,6 +2,7 @@
 import { parseArgs } from 'node:util'
 import { parseUrl } from '../redis/client/url'
 import { commonOptions } from '../redis/scoped-client'
+import { unquote } from '../shared/validate'
 import type { Check } from './check'
 import { checkPostgres, checkRedis } from './doctor'
 
@@ -42,8 +43,7 @@ async function main(): Promise<[output: string, exitCode: number]> {
     prefix: commonOptions.prefix(values.prefix, '--prefix'),
     hashTag: commonOptions.hashTag(values['hash-tag'], '--hash-tag'),
   }
-  // Docker's --env-file keeps the quotes around a value.
-  const databaseUrl = process.env.DATABASE_URL?.trim().replace(/^(["'])(.*)\1$/, '$2')
+  const databaseUrl = unquote(process.env.DATABASE_URL ?? '')
 
   const found = await Promise.all([checkRedis(settings), databaseUrl ? checkPostgres(databaseUrl) : []])
   const checks = found.flat().map((check) => ({ ...check, detail: hidePassword(check, server.password) }))

@@ -5,7 +5,7 @@ import { defineScript } from '../redis/script'
 import { writeMarker } from '../redis/shards/server-scripts'
 import type { KitError } from '../shared/errors'
 import { performance, sleep } from '../shared/timers'
-import { describeError, type Finding, fail, isDenied, pass, unknown, warn } from './check'
+import { type CommonSettings, describeError, type Finding, fail, isDenied, pass, unknown, warn } from './check'
 import type { Info } from './server-checks'
 
 const TRACKING_WAIT_MS = 6000
@@ -65,7 +65,7 @@ export async function checkCommands(redis: ScopedClient): Promise<{ acl: Finding
   }
 }
 
-export async function checkTracking(settings: ConstructorParameters<typeof ScopedClient>[0]): Promise<Finding> {
+export async function checkTracking(settings: CommonSettings): Promise<Finding> {
   let refusal: KitError | undefined
   let isHeard = false
   const redis = new ScopedClient({ ...settings, onError: (error) => (refusal = error) })

@@ -1,5 +1,4 @@
 import { randomBytes } from 'node:crypto'
-import { checkOutbox } from '../postgres/outbox/check'
 import { duplicate } from '../redis/client/duplicate'
 import type { ClientSettings } from '../redis/client/options'
 import { commonOptions, ScopedClient } from '../redis/scoped-client'
@@ -9,6 +8,7 @@ import { parseOptions } from '../shared/validate'
 import { type Check, describeError, type Finding, fail, pass, runCheck, type Target, unknown } from './check'
 import { checkCommands, checkTracking, checkWait } from './command-checks'
 import { connect } from './connect'
+import { checkOutbox } from './outbox-checks'
 import { checkDeadlines, checkInvalidations, checkLimits, checkLoads, checkLogouts } from './promise-checks'
 import { checkRoundTrip, checkRouting, checkTopology } from './route-checks'
 import { checkEviction, checkPersistence, checkReplicas, checkVersion, readServers, worstOf } from './server-checks'
@@ -18,7 +18,7 @@ const MIN_WORKLOAD_TIMEOUT_MS = 3000
 const POSTGRES_TIMEOUT_MS = 4000
 
 /** The app's own settings. */
-export interface DoctorSettings {
+interface DoctorSettings {
   server: ClientSettings['server']
   prefix: string
   hashTag: 'first' | 'last'

@@ -6,12 +6,10 @@ import { sampleKeys } from '../redis/shards/routing'
 import { countKeys, writeMarker } from '../redis/shards/server-scripts'
 import { isCluster, mastersOf } from '../redis/shards/topology'
 import { performance } from '../shared/timers'
-import { describeError, type Finding, fail, pass, type Target, unknown, warn } from './check'
+import { type CommonSettings, describeError, type Finding, fail, pass, type Target, unknown, warn } from './check'
 import type { Info } from './server-checks'
 
 const ROUND_TRIPS = 5
-
-type Settings = ConstructorParameters<typeof ScopedClient>[0]
 
 export async function checkTopology({ client, refusesHandshake, common }: Target, servers: Info[]): Promise<Finding> {
   if (isCluster(client))
@@ -34,7 +32,7 @@ export async function checkTopology({ client, refusesHandshake, common }: Target
   return pass(refusesSlots ? 'sharded behind one address: it refuses a command across slots' : 'one server')
 }
 
-export async function checkRouting(settings: Settings): Promise<Finding> {
+export async function checkRouting(settings: CommonSettings): Promise<Finding> {
   try {
     if (await keysMeet(settings)) return pass('the keys that one script needs lie on one shard')
     if (settings.hashTag === 'first' && (await keysMeet({ ...settings, hashTag: 'last' })))
@@ -49,7 +47,7 @@ export async function checkRouting(settings: Settings): Promise<Finding> {
 }
 
 /** Writes pairs of keys one by one, and asks whether a script finds both of each pair. */
-async function keysMeet(settings: Settings): Promise<boolean> {
+async function keysMeet(settings: CommonSettings): Promise<boolean> {
   const redis = new ScopedClient(settings)
   const pairsMeet = sampleKeys(String).map(async (tag) => {
     const pair: [string, string] = [redis.key('pair', tag, 'first'), redis.key('pair', tag, `second-${tag}`)]

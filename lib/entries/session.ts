@@ -8,11 +8,11 @@ import type { Session, SessionData } from '../session/types'
  * @example
  * app.use(session({ redis, secret }))
  */
-function callable(options: part.SessionOptions): part.SessionMiddleware {
+function entry(options: part.SessionOptions): part.SessionMiddleware {
   return part.session(options)
 }
 
-declare namespace callable {
+declare namespace entry {
   export const connectRedisSessions: typeof part.connectRedisSessions
   export const session: typeof part.session
   export const storeSessions: typeof part.storeSessions
@@ -35,6 +35,6 @@ declare namespace callable {
 exports.connectRedisSessions = part.connectRedisSessions
 exports.session = part.session
 exports.storeSessions = part.storeSessions
-Object.assign(callable, exports)
+Object.assign(entry, exports)
 
-export = callable
+export = entry

@@ -1,3 +1,4 @@
+// Queries for the outbox. Each has a time limit, and ignores the app's type parsers.
 import type { CustomTypesConfig, PoolClient, QueryConfig } from 'pg'
 
 /** A query that gets no answer for this long fails. */

@@ -1,3 +1,4 @@
+// Queries for a table of sessions. Their errors hold no session data.
 import type { CustomTypesConfig, Pool, PoolClient, QueryResult } from 'pg'
 import type { Data } from '../session/data'
 import { KitError } from '../shared/errors'

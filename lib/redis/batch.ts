@@ -59,6 +59,11 @@ export class Batch {
     this.add(first)
   }
 
+  /** A batch of one call that has no arguments. */
+  static single(operation: Operation, keys: Keys, resolve = (_: unknown) => {}, reject = (_: Error) => {}): Batch {
+    return new Batch(operation, { keys, args: [], bytes: 0, resolve, reject })
+  }
+
   /** Adds a call, or returns false if the batch is full. */
   add(call: PendingCall): boolean {
     const argumentCount = this.#argumentCount + call.keys.length + call.args.length + EXTRA_ARGUMENTS

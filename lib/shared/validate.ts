@@ -123,6 +123,11 @@ export function text(value: unknown, name: string): string {
   throw badOption(name, 'text that is not blank', value)
 }
 
+/** Removes the spaces and quotes around an environment variable. Docker's --env-file keeps such quotes. */
+export function unquote(value: string): string {
+  return value.trim().replace(/^(["'])(.*)\1$/, '$2')
+}
+
 export function callable<Callback>(value: unknown, name: string): NonNullable<Callback> {
   if (typeof value === 'function') return value as unknown as NonNullable<Callback>
   throw badOption(name, 'a function', value)

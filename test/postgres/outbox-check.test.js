@@ -1,5 +1,5 @@
 const { installOutbox } = require('express-redis-kit/postgres')
-const { checkOutbox } = require('../../dist/postgres/outbox/check')
+const { checkOutbox } = require('../../dist/doctor/outbox-checks')
 const { loadRelease, openPool, startPgBouncer, startPostgres, startProxy, withPgBouncer } = require('../support')
 
 const TABLES = { products: ['product:{id}'] }

@@ -1,7 +1,7 @@
 import type { Pool } from 'pg'
 import type { Cache } from '../../cache'
 import type { KitError } from '../../shared/errors'
-import { report, Warnings } from '../../shared/report'
+import { type OnError, report, Warnings } from '../../shared/report'
 import { sleep } from '../../shared/timers'
 import { badOption, boolean, callable, type Duration, delay, optional, parseOptions } from '../../shared/validate'
 import { parsePool } from '../pool'
@@ -54,7 +54,7 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
     cache: parseCache,
     every: optional(delay, POLL_MS),
     listen: optional(boolean),
-    onError: optional(callable<(error: KitError) => unknown>),
+    onError: optional(callable<OnError>),
   })
   let stopped = false
   // Aborting this ends the sleep between two passes over the outbox.

@@ -1,11 +1,10 @@
 import type { RedisOptions } from 'ioredis'
-import { badOption } from '../../shared/validate'
+import { badOption, unquote } from '../../shared/validate'
 
 /** Parses `redis[s]://user:password@host:port/db`, `host:port` or a socket's path. No error quotes it, since it may hold a password. */
 export function parseUrl(value: string, name: string): RedisOptions {
   const refuse = (fault: string) => badOption(name, `like redis://user:password@host:6379/0, but ${fault}`)
-  // Docker's --env-file keeps the quotes around a value.
-  const address = value.trim().replace(/^(["'])(.*)\1$/, '$2')
+  const address = unquote(value)
   if (address.startsWith('/')) return { path: address }
 
   const text = /^[a-z][\w+]*:\//i.test(address) ? address : `redis://${address}`

@@ -80,7 +80,7 @@ export class Connection {
 
   /** Resolves if the server that holds `key` answers in time and accepts writes. */
   probe(key: string, timeout: number): Promise<unknown> {
-    return this.#execute(new Batch(PROBE, { keys: [key], args: [], bytes: 0, resolve() {}, reject() {} }), timeout)
+    return this.#execute(Batch.single(PROBE, [key]), timeout)
   }
 
   #execute(batch: Batch, timeout: number): Promise<unknown[]> {

@@ -90,9 +90,7 @@ export class Dispatcher {
   }
 
   #callAlone(connection: Connection, operation: Operation, keys: Keys): Promise<unknown> {
-    return new Promise((resolve, reject) => {
-      void this.send(connection, new Batch(operation, { keys, args: [], bytes: 0, resolve, reject }))
-    })
+    return new Promise((resolve, reject) => void this.send(connection, Batch.single(operation, keys, resolve, reject)))
   }
 
   /** Turns ioredis's error into the kit's, and opens the circuit breaker if it means an outage. */
