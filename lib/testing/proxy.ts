@@ -5,9 +5,13 @@ import { type AddressInfo, connect, createServer, type NetConnectOpts, type Sock
 export class CuttableProxy {
   isCut = false
   readonly #sockets = new Set<Socket>()
-  readonly #server = createServer({ noDelay: true }, (client) => this.#relay(client))
+  readonly #server = createServer({ noDelay: true }, (client) => this.#accept(client))
 
-  constructor(readonly target: NetConnectOpts) {}
+  constructor(
+    readonly target: NetConnectOpts,
+    /** Carries the bytes of one connection, in both directions. */
+    readonly relay = (client: Socket, server: Socket): unknown => client.pipe(server).pipe(client),
+  ) {}
 
   /** Resolves with the port. */
   async listen(): Promise<number> {
@@ -26,16 +30,16 @@ export class CuttableProxy {
     this.#server.close()
   }
 
-  #relay(client: Socket): void {
+  #accept(client: Socket): void {
     if (this.isCut) return void client.destroy()
     const server = connect({ ...this.target, noDelay: true })
-    this.#pipe(client, server)
-    this.#pipe(server, client)
+    this.#track(client, server)
+    this.#track(server, client)
+    this.relay(client, server)
   }
 
-  #pipe(from: Socket, to: Socket): void {
-    this.#sockets.add(from)
-    from.pipe(to)
-    from.on('error', () => to.destroy()).on('close', () => this.#sockets.delete(from))
+  #track(socket: Socket, peer: Socket): void {
+    this.#sockets.add(socket)
+    socket.on('error', () => peer.destroy()).on('close', () => this.#sockets.delete(socket))
   }
 }

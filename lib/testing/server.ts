@@ -8,10 +8,11 @@ import { KitError } from '../shared/errors'
 /**
  * Arguments: the server program and its folder. The shell kills the server when its own input closes, and the operating
  * system closes that input however the test process ends. So not even SIGKILL leaves a server behind.
+ * The locale is set because Redis will not start if the environment names one that is not installed.
  */
 const SUPERVISOR = `
   trap '' INT TERM HUP
-  "$1" --port 0 --unixsocket "$2/socket" --dir "$2" --save '' </dev/null 2>&1 &
+  LC_ALL=C "$1" --port 0 --unixsocket "$2/socket" --dir "$2" --save '' </dev/null 2>&1 &
   exec >&-
   read -r _
   kill -9 $!

@@ -4,15 +4,15 @@ const {
   slowLoader,
   startCluster,
   startProxy,
-  startRedis,
+  startTestRedis,
   times,
   until,
   useCaches,
 } = require('../support')
 
 describe.each([
-  ['one server', startRedis, false],
-  ['one server, with the local tier', startRedis, true],
+  ['one server', startTestRedis, false],
+  ['one server, with the local tier', startTestRedis, true],
   ['Cluster, with the local tier', startCluster, true],
 ])('on %s', (_, start, local) => {
   const world = useCaches(start)

@@ -3,7 +3,7 @@ const {
   slowLoader,
   startCluster,
   startProxy,
-  startRedis,
+  startTestRedis,
   times,
   until,
   useCaches,
@@ -18,7 +18,7 @@ const WAYS = [
 ]
 
 describe.each([
-  ['one server', startRedis],
+  ['one server', startTestRedis],
   ['Cluster', startCluster],
 ])('on %s', (_, start) => {
   const world = useCaches(start)

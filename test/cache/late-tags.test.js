@@ -1,9 +1,9 @@
-const { repeat, slowLoader, startCluster, startRedis, times, useCaches, useSites, waiting } = require('../support')
+const { repeat, slowLoader, startCluster, startTestRedis, times, useCaches, useSites, waiting } = require('../support')
 
 const options = { tags: () => ['t'] }
 
 describe.each([
-  ['one server', startRedis],
+  ['one server', startTestRedis],
   ['Cluster', startCluster],
 ])('among unrelated invalidations on %s', (_, start) => {
   const world = useSites(start)

@@ -5,7 +5,7 @@ const {
   slowLoader,
   startCluster,
   startProxy,
-  startRedis,
+  startTestRedis,
   times,
   until,
   useCaches,
@@ -15,7 +15,7 @@ const range = (count) => Array.from({ length: count }, (_, index) => index)
 const labelling = (label) => jest.fn((keys) => keys.map((key) => `${label} ${key}`))
 
 describe.each([
-  ['one server', startRedis, false],
+  ['one server', startTestRedis, false],
   ['Cluster, with the local tier', startCluster, true],
 ])('on %s', (_, start, local) => {
   const world = useCaches(start)

@@ -1,10 +1,10 @@
 const { spawnSync } = require('node:child_process')
 const fs = require('node:fs')
 const path = require('node:path')
-const { slowLoader, startCluster, startRedis, times, useCaches } = require('../support')
+const { slowLoader, startCluster, startTestRedis, times, useCaches } = require('../support')
 
 describe.each([
-  ['one server', startRedis],
+  ['one server', startTestRedis],
   ['Cluster', startCluster],
 ])('on %s', (_, start) => {
   const world = useCaches(start)

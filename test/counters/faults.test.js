@@ -1,5 +1,5 @@
 const { leaderboard, uniqueCounter, writeBehind } = require('express-redis-kit')
-const { connect, plainClient, startCluster, startProxy, startRedis, until } = require('../support')
+const { connect, plainClient, startCluster, startProxy, startRedis, startTestRedis, until } = require('../support')
 
 const unavailable = { code: 'ERK_REDIS_UNAVAILABLE' }
 
@@ -54,7 +54,7 @@ test('a stored batch that Redis never heard back about comes again under its id'
 })
 
 test('a full Redis refuses new counts, and can still be flushed', async () => {
-  const redis = await connect((await startRedis()).url)
+  const redis = (await startTestRedis()).redis
   const views = openViews({ redis })
   await views.add('a')
   await redis.config('SET', 'maxmemory', 1)

@@ -1,11 +1,11 @@
 const { leaderboard } = require('express-redis-kit/counters')
 const fc = require('fast-check')
-const { connect, countCommands, startRedis, until } = require('../support')
+const { countCommands, startTestRedis, until } = require('../support')
 
 let redis
 const open = (options) => leaderboard({ redis, name: 'products', timeout: '10s', ...options })
 beforeAll(async () => {
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
 })
 beforeEach(() => redis.flushall())
 

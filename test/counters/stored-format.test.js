@@ -1,12 +1,12 @@
 const { leaderboard, uniqueCounter, writeBehind } = require('express-redis-kit')
-const { connect, startRedis } = require('../support')
+const { startTestRedis } = require('../support')
 
 const ID = '3f0c8a52-6d1e-4b7a-9c35-0e2f7a41d9b8'
 
 let options
 let redis
 beforeAll(async () => {
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
   options = { redis, name: 'shop', timeout: '10s' }
 })
 

@@ -1,12 +1,12 @@
 const { uniqueCounter } = require('express-redis-kit/counters')
-const { connect, countCommands, startRedis, until } = require('../support')
+const { countCommands, startTestRedis, until } = require('../support')
 
 const range = (from, to) => Array.from({ length: to - from }, (_, index) => from + index)
 
 let redis
 const open = (options) => uniqueCounter({ redis, name: 'visitors', timeout: '10s', ...options })
 beforeAll(async () => {
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
 })
 beforeEach(() => redis.flushall())
 

@@ -1,6 +1,6 @@
 const express = require('express')
 const request = require('supertest')
-const { connect, openPool, startPostgres, startRedis, until } = require('../support')
+const { openPool, startPostgres, startTestRedis, until } = require('../support')
 const { runExample } = require('./run-example')
 
 const OUTBOX = 'docs/postgres-invalidation.md'
@@ -9,7 +9,7 @@ const COUNTERS = 'docs/counters.md'
 let redis
 let pool
 beforeAll(async () => {
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
   pool = openPool((await startPostgres()).url)
   await pool.query("CREATE TABLE products (id int, name text); INSERT INTO products VALUES (1, 'tea')")
 })

@@ -3,7 +3,7 @@ const kit = require('express-redis-kit/postgres')
 const pg = require('pg')
 const support = require('../support')
 
-const { connect, loadRelease, openPool, startPgBouncer, startPostgres, startProxy, startRedis, until } = support
+const { loadRelease, openPool, startPgBouncer, startPostgres, startProxy, startTestRedis, until } = support
 const { withPgBouncer } = support
 const { installOutbox } = kit
 
@@ -19,7 +19,7 @@ beforeAll(async () => {
   release = loadRelease('./postgres')
   server = await startPostgres({ args: ['-c', 'wal_level=logical'] })
   pool = openPool(server.url)
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
   cache = createCache({ redis, timeout: '10s' })
   await pool.query('CREATE ROLE anon; CREATE ROLE relay; CREATE ROLE keeper')
 })

@@ -4,7 +4,7 @@ const { types } = require('pg')
 const { SessionTable } = require('../../dist/postgres/session-table')
 const support = require('../support')
 
-const { connect, openPool, signIn, startApp, startOldApp, startPostgres, startRedis } = support
+const { openPool, signIn, startApp, startOldApp, startPostgres, startTestRedis } = support
 
 const JSONB = 3802
 
@@ -14,7 +14,7 @@ let redis
 beforeAll(async () => {
   server = await startPostgres()
   pool = openPool(server.url)
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
 })
 beforeEach(() =>
   pool.query(`

@@ -1,12 +1,12 @@
 const { createCache } = require('express-redis-kit')
 const { installOutbox, invalidateFromPostgres } = require('express-redis-kit/postgres')
-const { atEnd, connect, openPool, startPostgres, startRedis, until } = require('../support')
+const { atEnd, openPool, startPostgres, startTestRedis, until } = require('../support')
 
 let pool
 let cache
 beforeAll(async () => {
   pool = openPool((await startPostgres()).url)
-  cache = createCache({ redis: await connect((await startRedis()).url), timeout: '10s' })
+  cache = createCache({ redis: (await startTestRedis()).redis, timeout: '10s' })
   await pool.query('CREATE TABLE erk_outbox (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, tags text[])')
   await installOutbox(pool, {})
   atEnd((await invalidateFromPostgres({ pool, cache, every: '1h' })).stop)

@@ -1,12 +1,12 @@
 const request = require('supertest')
 const { createApp } = require('../../build/recipes/from-apicache')
-const { connect, listen, startRedis } = require('../support')
+const { listen, startTestRedis } = require('../support')
 
 const HIT = ['Cache-Status', /; hit/]
 
 let app
 beforeAll(async () => {
-  app = request(await listen(createApp({ redis: await connect((await startRedis()).url) })))
+  app = request(await listen(createApp({ redis: (await startTestRedis()).redis })))
 })
 
 test('a new book replaces its cached 404 and the cached list', async () => {

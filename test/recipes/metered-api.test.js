@@ -1,9 +1,9 @@
 const request = require('supertest')
 const { createApp } = require('../../build/recipes/metered-api')
-const { connect, gate, listen, startRedis, statuses } = require('../support')
+const { gate, listen, startTestRedis, statuses } = require('../support')
 
 async function start(complete) {
-  const redis = await connect((await startRedis()).url)
+  const redis = (await startTestRedis()).redis
   const findTenant = async (plan) => plan && { id: plan, plan }
   const app = request(await listen(createApp({ redis, findTenant, complete })))
   return {

@@ -2,7 +2,7 @@ const slotOf = require('cluster-key-slot')
 const fc = require('fast-check')
 const { escapeKeyPart, parsePrefix } = require('../../dist/redis/keys')
 const { ScopedClient } = require('../../dist/redis/scoped-client')
-const { connect, startRedis } = require('../support')
+const { startTestRedis } = require('../support')
 
 const awkward = fc.string({
   unit: fc.constantFrom('{', '}', '#', ':', 'a', ' ', '\n', '\ud800', '\ud801'),
@@ -14,7 +14,7 @@ const nameOf = (client, texts) => Buffer.from(client.key('a1', ...texts)).toStri
 
 let redis
 beforeAll(async () => {
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
 })
 
 test.each(['first', 'last'])('different texts never name one key, with hashTag %s', (hashTag) => {

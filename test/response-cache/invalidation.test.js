@@ -9,14 +9,14 @@ const {
   gate,
   startCluster,
   startProxy,
-  startRedis,
+  startTestRedis,
   times,
   until,
   useSites,
 } = require('../support')
 
 describe.each([
-  ['one server', startRedis],
+  ['one server', startTestRedis],
   ['Cluster', startCluster],
 ])('on %s', (_, start) => {
   const world = useSites(start)

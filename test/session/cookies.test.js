@@ -2,11 +2,11 @@ const cookieParser = require('cookie-parser')
 const { sign } = require('cookie-signature')
 const { session } = require('express-redis-kit')
 const fc = require('fast-check')
-const { Browser, call, codes, connect, secret, serveSessions, signIn, startApp, startRedis } = require('../support')
+const { Browser, call, codes, secret, serveSessions, signIn, startApp, startTestRedis } = require('../support')
 
 let redis
 beforeAll(async () => {
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
 })
 
 const https = { headers: { 'X-Forwarded-Proto': 'https' } }

@@ -8,11 +8,11 @@ const { Passport } = require('passport')
 const { Strategy } = require('passport-local')
 const { Server } = require('socket.io')
 const { io: openSocket } = require('socket.io-client')
-const { atEnd, Browser, call, connect, secret, signIn, startApp, startRedis, startStoreApp } = require('../support')
+const { atEnd, Browser, call, secret, signIn, startApp, startTestRedis, startStoreApp } = require('../support')
 
 let redis
 beforeAll(async () => {
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
 })
 
 describe.each([

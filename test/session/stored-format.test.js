@@ -1,6 +1,6 @@
 const { connectRedisSessions, storeSessions } = require('express-redis-kit')
 const { MemoryStore } = require('express-session')
-const { Browser, connect, startApp, startRedis, startStoreApp } = require('../support')
+const { Browser, startApp, startTestRedis, startStoreApp } = require('../support')
 
 const ID = 'tGd0vVh3Xq1mJ8nYw5sKpB2cLr7eUa9z'
 const COOKIE = 'connect.sid=s%3AtGd0vVh3Xq1mJ8nYw5sKpB2cLr7eUa9z.%2B9BjccCfzW27iqXaanvnZCus6ltJ%2BJo25mF%2B0S3LyB0'
@@ -9,7 +9,7 @@ const DEVICE = '1700000000000,1700000060000,9000000000000,203.0.113.7\nFirefox'
 
 let redis
 beforeAll(async () => {
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
 })
 beforeEach(() => redis.flushall())
 

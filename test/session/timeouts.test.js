@@ -1,21 +1,11 @@
-const {
-  Browser,
-  connect,
-  sessionKey,
-  signIn,
-  startApp,
-  startRedis,
-  startStoreApp,
-  until,
-  userKey,
-} = require('../support')
+const { Browser, sessionKey, signIn, startApp, startTestRedis, startStoreApp, until, userKey } = require('../support')
 
 const MINUTE = 60_000
 const DAY = 24 * 60
 
 let redis
 beforeAll(async () => {
-  redis = await connect((await startRedis()).url)
+  redis = (await startTestRedis()).redis
 })
 
 const minutesLeft = async (browser) => Math.round((await redis.pttl(sessionKey(browser.app, browser))) / MINUTE)

@@ -1,9 +1,9 @@
 const { createCache } = require('express-redis-kit')
-const { connect, startRedis, until } = require('../support')
+const { startTestRedis, until } = require('../support')
 
 test("the default warning shows the cause, without the cause's other fields", async () => {
   const warn = jest.spyOn(process, 'emitWarning').mockImplementation(() => {})
-  const cache = createCache({ redis: await connect((await startRedis()).url) })
+  const cache = createCache({ redis: (await startTestRedis()).redis })
   const loader = () => {
     throw Object.assign(new Error('the database is gone'), { parameters: ['hunter2'] })
   }

@@ -21,7 +21,7 @@ function useLimiters() {
     middleware: (options) => rateLimit(world.options(options)),
     serve: (options, app) => serveLimiter(world.middleware(options), app),
   })
-  beforeEach(() => world.redis.flushall())
+  beforeEach(() => world.server.reset())
   return world
 }
 

@@ -1,6 +1,5 @@
-const { once } = require('node:events')
-const net = require('node:net')
 const { setTimeout: sleep } = require('node:timers/promises')
+const { CuttableProxy } = require('../../dist/testing/proxy')
 const { atEnd } = require('./cleanup')
 
 /** Writes to `to` at the current rate, in order. It stops reading `from` meanwhile, as a full link would. */
@@ -28,9 +27,9 @@ function throttled(from, to, rate) {
   return throttle
 }
 
-/** A TCP proxy to a server that the test started. It injects faults and counts round trips. */
+/** The testing kit's proxy, before a server that the test started. It injects more faults, and counts round trips. */
 async function startProxy(target) {
-  const pairs = new Set()
+  const clients = new Set()
   const held = { requests: undefined, replies: undefined }
   let mode = 'pass'
 
@@ -42,7 +41,7 @@ async function startProxy(target) {
       delayed.push(forward)
       setTimeout(() => delayed.shift()(), proxy.latency)
     }
-    from.on('error', () => {}).on('close', () => to.destroy())
+    from.on('close', () => to.destroy())
     from.on('data', (chunk) => {
       if (direction === 'requests') proxy.sent.push(chunk)
       if (mode === 'swallow') return
@@ -53,21 +52,18 @@ async function startProxy(target) {
       else forward()
     })
   }
-  const server = net.createServer({ noDelay: true }, (client) => {
-    if (mode === 'cut') return client.destroy()
-    const upstream = net.connect({ host: '127.0.0.1', port: target.port, noDelay: true })
-    pairs.add(client.on('close', () => pairs.delete(client)))
+  const link = new CuttableProxy({ host: '127.0.0.1', port: target.port }, (client, upstream) => {
+    clients.add(client.on('close', () => clients.delete(client)))
     relay(client, upstream, 'requests')
     relay(upstream, client, 'replies')
   })
-  await once(server.listen(0, '127.0.0.1'), 'listening')
-  const { port } = server.address()
+  const port = await link.listen()
 
   const proxy = {
     host: '127.0.0.1',
     port,
     url: target.url.replace(`:${target.port}`, `:${port}`),
-    connections: pairs,
+    connections: clients,
     /** Every write that clients made. Empty it, act, and its length is the number of round trips. */
     sent: [],
     /** Milliseconds by which each reply is late. */
@@ -80,10 +76,7 @@ async function startProxy(target) {
       return held[direction]
     },
     /** Drops all connections and refuses new ones. */
-    cut() {
-      mode = 'cut'
-      proxy.dropConnections()
-    },
+    cut: () => link.cut(),
     /** Discards all traffic, and closes nothing. */
     swallow() {
       mode = 'swallow'
@@ -94,10 +87,11 @@ async function startProxy(target) {
     },
     dropConnections() {
       if (mode === 'lose reply') mode = 'pass'
-      for (const client of pairs) client.destroy()
+      for (const client of clients) client.destroy()
     },
     restore() {
       mode = 'pass'
+      link.isCut = false
       proxy.latency = proxy.bytesPerSecond = 0
       for (const direction of ['requests', 'replies']) {
         for (const forward of held[direction] ?? []) forward()
@@ -105,10 +99,7 @@ async function startProxy(target) {
       }
     },
   }
-  atEnd(() => {
-    proxy.cut()
-    server.close()
-  })
+  atEnd(() => link.close())
   return proxy
 }
 

@@ -1,9 +1,17 @@
 const { randomUUID } = require('node:crypto')
 const { Redis } = require('ioredis')
 const main = require('express-redis-kit')
+const testing = require('express-redis-kit/testing')
 const { freePort, startRedis } = require('../../scripts/servers')
 const { atEnd } = require('./cleanup')
 const { until } = require('./waiting')
+
+/** An ordinary Redis, as an app's tests get it. `startRedis` is for other settings, and for signals to the process. */
+async function startTestRedis(options) {
+  const server = await testing.startTestRedis(options)
+  atEnd(server.stop)
+  return { ...server, port: Number(new URL(server.url).port) }
+}
 
 /** A connected client from `createRedis`, with a connection of its own, as another instance would have. */
 async function connect(place, options, { createRedis } = main) {
@@ -103,4 +111,4 @@ async function ownerOf(slot, nodes) {
   return nodes.find((node) => node.port === port)
 }
 
-module.exports = { connect, countCommands, moveSlot, ownerOf, plainClient, startCluster, startRedis }
+module.exports = { connect, countCommands, moveSlot, ownerOf, plainClient, startCluster, startRedis, startTestRedis }

@@ -1,5 +1,7 @@
+const fs = require('node:fs')
 const path = require('node:path')
 const { find } = require('../../scripts/binaries')
+const { emptyFolder } = require('./checkout')
 const { runCleanups } = require('./cleanup')
 const { stopServers } = require('../../scripts/servers')
 
@@ -7,9 +9,11 @@ const { stopServers } = require('../../scripts/servers')
 for (const name of Object.keys(process.env))
   if (/^((TEST_)?REDIS_URL|DATABASE_URL|PG[A-Z]+)$/.test(name)) delete process.env[name]
 
-// startTestRedis looks on the PATH, and a server that `npm test` installed is not there.
-const server = process.env.REDIS_SERVER ?? find('redis-server')
-process.env.PATH += path.delimiter + path.dirname(server)
+// startTestRedis takes the first server on the PATH, which must be the matrix's, or the one that `npm test` found.
+// A folder with only a link keeps the server's neighbours, such as openssl, from hiding other programs.
+const folder = emptyFolder()
+fs.symlinkSync(path.resolve(process.env.REDIS_SERVER ?? find('redis-server')), path.join(folder, 'redis-server'))
+process.env.PATH = folder + path.delimiter + process.env.PATH
 
 afterAll(async () => {
   await runCleanups()

@@ -1,5 +1,5 @@
 const { randomUUID } = require('node:crypto')
-const { connect, startRedis } = require('./redis')
+const { connect, startTestRedis } = require('./redis')
 
 /** The code of each error that the parts of an app or a world have reported. */
 const codes = ({ errors }) => errors.map(({ code }) => code)
@@ -8,7 +8,7 @@ const codes = ({ errors }) => errors.map(({ code }) => code)
 const reportingTo = (reporter) => ({ timeout: '10s', onError: (error) => reporter.errors.push(error) })
 
 /** Starts a Redis for the test file, and gives each test a `prefix` and a list of `errors` of its own. */
-function useRedis(start = startRedis) {
+function useRedis(start = startTestRedis) {
   const world = {
     errors: [],
     codes: () => codes(world),
@@ -17,7 +17,7 @@ function useRedis(start = startRedis) {
   }
   beforeAll(async () => {
     world.server = await start()
-    world.redis = await connect(world.server.place ?? world.server.url)
+    world.redis = world.server.redis ?? (await connect(world.server.place ?? world.server.url))
   })
   beforeEach(() => {
     world.prefix = `${randomUUID().slice(0, 8)}:`

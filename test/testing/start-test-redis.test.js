@@ -1,22 +1,19 @@
-const { spawn } = require('node:child_process')
+const { execFile, spawn } = require('node:child_process')
 const { once } = require('node:events')
 const fs = require('node:fs')
 const path = require('node:path')
+const { promisify } = require('node:util')
 const express = require('express')
 const request = require('supertest')
 const { createCache, createLimiter, KitError, rateLimit, responseCache, session } = require('express-redis-kit')
-const { signIn, startTestRedis } = require('express-redis-kit/testing')
-const { atEnd, checkout, emptyFolder, listen, plainClient, run, secret, startRedis, until } = require('../support')
+const { signIn } = require('express-redis-kit/testing')
+const support = require('../support')
 
-async function start(options) {
-  const started = await startTestRedis(options)
-  atEnd(started.stop)
-  return started
-}
+const { checkout, emptyFolder, listen, plainClient, run, secret, startRedis, startTestRedis, until } = support
 
 async function startNamed() {
   const { port } = await startRedis({ args: ['--requirepass', 'p@ss'] })
-  return start({ url: `redis://:p%40ss@127.0.0.1:${port}/2` })
+  return startTestRedis({ url: `redis://:p%40ss@127.0.0.1:${port}/2` })
 }
 
 function appOn(redis, sessionOptions) {
@@ -39,7 +36,7 @@ function isRunning(pid) {
 }
 
 describe.each([
-  ['a throwaway server', () => start()],
+  ['a throwaway server', () => startTestRedis()],
   ['a named Redis', startNamed],
 ])('%s', (_, open) => {
   test('reset forgets the keys, a cached denial and the local tier', async () => {
@@ -69,7 +66,7 @@ test("in a named Redis, tests see and delete neither each other's keys nor anybo
   const { url } = await startRedis()
   const admin = plainClient(url)
   await admin.set('theirs', 1)
-  const [first, second] = await Promise.all([start({ url }), start({ url })])
+  const [first, second] = await Promise.all([startTestRedis({ url }), startTestRedis({ url })])
   const load = ({ redis }, value) => createCache({ redis }).getOrLoad('k', () => value)
   expect([await load(first, 1), await load(second, 2)]).toEqual([1, 2])
   await first.reset()
@@ -81,7 +78,7 @@ test("in a named Redis, tests see and delete neither each other's keys nor anybo
 test.each([{}, { name: 'sid', cookie: { secure: true, maxAge: '1h' } }, { cookie: false, bearer: true }])(
   'signIn makes a session that logoutAll ends, with the options %j',
   async (options) => {
-    const { app, sessions } = appOn((await start()).redis, options)
+    const { app, sessions } = appOn((await startTestRedis()).redis, options)
     const ada = await signIn(sessions, { userId: 'ada' })
     await request(app).get('/').set(ada).expect(200, { user: 'ada' })
     await sessions.logoutAll('ada')
@@ -97,6 +94,13 @@ test('with no server and no URL, the error says how to get one', async () => {
   await expect(starting).rejects.toThrow(/Install one.*TEST_REDIS_URL/)
 })
 
+test('the server starts although the environment names a locale that is not installed', async () => {
+  const program = `require('express-redis-kit/testing').startTestRedis()
+    .then(({ redis, stop }) => redis.ping().then(console.log).finally(stop))`
+  const env = { ...process.env, LC_ALL: 'xx_XX.UTF-8' }
+  expect((await promisify(execFile)(process.execPath, ['-e', program], { cwd: __dirname, env })).stdout).toBe('PONG\n')
+})
+
 test('a named Redis that refuses the password is an error that does not show it', async () => {
   const { url } = await startRedis({ args: ['--requirepass', 'right'] })
   const { message } = await startTestRedis({ url: url.replace('//', '//:hunter2@') }).catch((error) => error)
@@ -106,7 +110,7 @@ test('a named Redis that refuses the password is an error that does not show it'
 
 describe('no server is left behind', () => {
   test('after stop', async () => {
-    const { redis, stop } = await start()
+    const { redis, stop } = await startTestRedis()
     const pid = await pidOf(redis)
     const [, folder] = await redis.config('GET', 'dir')
     expect(isRunning(pid)).toBe(true)
@@ -173,7 +177,7 @@ describe("under jest's fake timers", () => {
     ['the test client', ({ redis }) => redis],
     ["the app's own client", ({ url }) => plainClient(url)],
   ])('every part answers on %s, and a call still times out', async (_, getClient) => {
-    const redis = getClient(await start())
+    const redis = getClient(await startTestRedis())
     const pid = await pidOf(redis)
     const app = express()
     const url = await listen(app)
