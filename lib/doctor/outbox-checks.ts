@@ -53,7 +53,7 @@ const CHECKS = {
 
 async function checkInstalled(client: PoolClient): Promise<Finding> {
   if (await isTrue(client, `to_regclass('${OUTBOX}') IS NULL`)) {
-    const [schema] = await selectDistinct(
+    const [schema] = await distinct(
       client,
       `SELECT relnamespace::regnamespace FROM pg_class WHERE relname = '${OUTBOX}'`,
     )
@@ -86,15 +86,13 @@ async function checkTriggers(client: PoolClient): Promise<Finding> {
 }
 
 async function checkPrivileges(client: PoolClient): Promise<Finding> {
-  const unwanted = await selectDistinct(client, `SELECT ${GRANTEE_NAME} FROM (${UNWANTED_GRANTS}) AS grants`)
+  const unwanted = await distinct(client, `SELECT ${GRANTEE_NAME} FROM (${UNWANTED_GRANTS}) AS grants`)
   if (unwanted.length) {
     return fail(`default privileges open the outbox to ${unwanted.join(', ')}`, INSTALL_FIX)
   }
-  if (
-    !(await isTrue(client, `has_table_privilege('${OUTBOX}', 'SELECT') AND has_table_privilege('${OUTBOX}', 'DELETE')`))
-  )
-    return warn('this role cannot run the relay', GRANT_FIX)
-  const writers = await selectDistinct(
+  const canRelay = `has_table_privilege('${OUTBOX}', 'SELECT') AND has_table_privilege('${OUTBOX}', 'DELETE')`
+  if (!(await isTrue(client, canRelay))) return warn('this role cannot run the relay', GRANT_FIX)
+  const writers = await distinct(
     client,
     `SELECT ${GRANTEE_NAME} FROM pg_class, aclexplode(relacl)
     WHERE oid = '${OUTBOX}'::regclass AND grantee <> relowner AND privilege_type NOT IN ('SELECT', 'DELETE')`,
@@ -108,12 +106,8 @@ async function checkRowSecurity(client: PoolClient): Promise<Finding> {
   if (await isTrue(client, ROWS_ARE_HIDDEN)) {
     return fail('row-level security can hide rows from this role', POLICY_FIX)
   }
-  if (
-    await isTrue(
-      client,
-      `SELECT relrowsecurity AND relforcerowsecurity FROM pg_class WHERE oid = '${OUTBOX}'::regclass`,
-    )
-  ) {
+  const isForced = `SELECT relrowsecurity AND relforcerowsecurity FROM pg_class WHERE oid = '${OUTBOX}'::regclass`
+  if (await isTrue(client, isForced)) {
     const detail = 'it is forced, so writes to watched tables fail unless a policy lets the owner insert'
     return warn(detail, `Run ALTER TABLE ${OUTBOX} NO FORCE ROW LEVEL SECURITY`)
   }
@@ -122,7 +116,7 @@ async function checkRowSecurity(client: PoolClient): Promise<Finding> {
 
 async function checkBacklog(client: PoolClient): Promise<Finding> {
   if (await isTrue(client, ROWS_ARE_HIDDEN)) return unknown('row-level security can hide rows')
-  const [rows] = await selectDistinct(
+  const [rows] = await distinct(
     client,
     `SELECT count(*) FROM (SELECT FROM ${OUTBOX} LIMIT ${MAX_BACKLOG_ROWS}) AS waiting`,
   )
@@ -151,7 +145,7 @@ async function isTrue(client: PoolClient, condition: string): Promise<boolean> {
 }
 
 /** The distinct values of a query with one column, in order. */
-async function selectDistinct(client: PoolClient, query: string): Promise<string[]> {
+async function distinct(client: PoolClient, query: string): Promise<string[]> {
   const sql = `SELECT DISTINCT value::text FROM (${query}) AS found (value) ORDER BY 1`
   return (await select<{ value: string }>(client, sql)).map(({ value }) => value)
 }
