@@ -8,6 +8,7 @@ const {
   times,
   until,
   useCaches,
+  withTwoCaches,
 } = require('../support')
 
 describe.each([
@@ -15,15 +16,10 @@ describe.each([
   ['one server, with the local tier', startTestRedis, true],
   ['Cluster, with the local tier', startCluster, true],
 ])('on %s', (_, start, local) => {
-  const world = useCaches(start)
-  let cache
-  let other
-  beforeEach(async () => {
-    ;[cache, other] = await times(2, () => world.open({ local }))
-  })
-  afterEach(() => expect(world.errors).toEqual([]))
+  const world = withTwoCaches(useCaches(start), { local })
 
   test('get returns a copy of what set stored, until it is replaced or invalidated', async () => {
+    const { cache, other } = world
     expect(await other.get('k')).toBeUndefined()
     const value = { at: new Date(5) }
     const setting = cache.set('k', value, { tags: ['t'] })
@@ -37,6 +33,7 @@ describe.each([
   })
 
   test('get does not wait for a load, and that load cannot overwrite a set', async () => {
+    const { cache, other } = world
     const loader = slowLoader('old')
     const loading = other.getOrLoad('k', loader)
     await loader.reached
@@ -49,24 +46,25 @@ describe.each([
   })
 
   test('of sets that race, one stays', async () => {
+    const { cache, other } = world
     await times(10, (n) => (n % 2 ? cache : other).set('k', n, { tags: [] }))
     expect(await cache.get('k')).toEqual(expect.any(Number))
   })
 
   describe.each([
-    ['writeThrough', (value) => cache.writeThrough('k', () => value)],
-    ['set', (value) => cache.set('k', value)],
+    ['writeThrough', (value) => world.cache.writeThrough('k', () => value)],
+    ['set', (value) => world.cache.set('k', value)],
   ])('%s without tags', (_, write) => {
-    const read = (value) => other.getOrLoad('k', () => value, { tags: ({ team }) => [team] })
+    const read = (value) => world.other.getOrLoad('k', () => value, { tags: ({ team }) => [team] })
 
     test.each([
       ['no entry', async () => {}],
       ['an entry with other tags', () => read({ team: 'a' })],
-      ['an invalidated entry', () => read({ team: 'b' }).then(() => cache.invalidateTags(['b']))],
+      ['an invalidated entry', () => read({ team: 'b' }).then(() => world.cache.invalidateTags(['b']))],
     ])('over %s does not survive a tag that readers give by function', async (_, prepare) => {
       await prepare()
       await write({ team: 'b', written: true })
-      await cache.invalidateTags(['b'])
+      await world.cache.invalidateTags(['b'])
       expect(await read({ team: 'b' })).toEqual({ team: 'b' })
     })
 

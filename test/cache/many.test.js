@@ -9,6 +9,7 @@ const {
   times,
   until,
   useCaches,
+  withTwoCaches,
 } = require('../support')
 
 const range = (count) => Array.from({ length: count }, (_, index) => index)
@@ -18,15 +19,10 @@ describe.each([
   ['one server', startTestRedis, false],
   ['Cluster, with the local tier', startCluster, true],
 ])('on %s', (_, start, local) => {
-  const world = useCaches(start)
-  let cache
-  let other
-  beforeEach(async () => {
-    ;[cache, other] = await times(2, () => world.open({ local }))
-  })
-  afterEach(() => expect(world.errors).toEqual([]))
+  const world = withTwoCaches(useCaches(start), { local })
 
   test('the loader is called once, with the missing keys as they were given', async () => {
+    const { cache, other } = world
     await times(50, (n) => other.set(2 * n, `old ${2 * n}`))
     const loader = labelling('new')
     const expected = range(100).map((key) => `${key % 2 ? 'new' : 'old'} ${key}`)
@@ -36,6 +32,7 @@ describe.each([
   })
 
   test('overlapping lists in any order load each key once', async () => {
+    const { cache, other } = world
     const loaded = []
     const { pass, open } = gate()
     const loader = async (keys) => {
@@ -52,6 +49,7 @@ describe.each([
   })
 
   test.each(['same', 'other'])('a key that the %s process is loading holds up no other', async (where) => {
+    const { cache, other } = world
     const slow = slowLoader('theirs')
     const theirs = (where === 'same' ? cache : other).getOrLoad('b', slow)
     await slow.reached
@@ -64,9 +62,10 @@ describe.each([
   })
 
   test.each([
-    ['key', () => other.invalidate('b')],
-    ['tag', () => other.invalidateTags(['old b/b'])],
+    ['key', () => world.other.invalidate('b')],
+    ['tag', () => world.other.invalidateTags(['old b/b'])],
   ])('an invalidation by %s during the load affects only its key', async (_, invalidate) => {
+    const { cache, other } = world
     const options = { tags: (value, key) => [`${value}/${key}`] }
     const loader = (keys) => invalidate().then(() => labelling('old')(keys))
     await cache.getOrLoadMany(['a', 'b', 'c'], loader, options)

@@ -14,6 +14,15 @@ function useCaches(start) {
   return world
 }
 
+/** Gives each test `cache` and `other` in the world, as on two instances. A test fails if either reports an error. */
+function withTwoCaches(world, options) {
+  beforeEach(async () => {
+    ;[world.cache, world.other] = await Promise.all([world.open(options), world.open(options)])
+  })
+  afterEach(() => expect(world.errors).toEqual([]))
+  return world
+}
+
 /** A loader that stops until `open()`, and then returns `value`, or throws it if it is an error. */
 function slowLoader(value) {
   const { pass, ...controls } = gate()
@@ -43,4 +52,4 @@ async function waiting(world, act) {
   return { result }
 }
 
-module.exports = { age, slowLoader, useCaches, waiting }
+module.exports = { age, slowLoader, useCaches, waiting, withTwoCaches }
