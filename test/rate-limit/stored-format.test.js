@@ -73,6 +73,18 @@ test('calendar windows, dry runs, plans, sole limits and slots keep their names 
   expect(await kit.redis.hgetall('erk:rp1:{a}{api (dry run)}{api}')).toEqual({ last: '60000 7 7', 60000: '60000 7 7' })
 })
 
+test('the plans of a client open, for inspect and for a reset under each window', async () => {
+  const plans = { last: '3600000 7 9', 3600000: '3600000 7 9', 'calendar-day@utc': 'calendar-day@utc 5 5' }
+  await kit.redis.hset('erk:rp1:{a}{api}{api}', plans)
+  const functions = { limit: () => 1, window: () => '1s', burst: () => 1 }
+  const middleware = kit.middleware({ name: 'api', algorithm: 'token-bucket', ...functions })
+  expect(await middleware.inspect('a')).toMatchObject([{ limit: 9, remaining: 9 }])
+
+  await kit.redis.mset('erk:rt1:{a}{3600000/api}', 'a count', 'erk:rf1:{a}{calendar-day@utc/api}', 'a count')
+  await middleware.resetKey('a')
+  expect(await kit.redis.keys('*')).toEqual(['erk:rp1:{a}{api}{api}'])
+})
+
 test('a block is a key that has not expired', async () => {
   await kit.redis.set('erk:rb1:{a}{60000/api}', '1', 'PX', 3_600_000)
   expect((await kit.limiter({ name: 'api', limit: 1, blockFor: '1h' }).consume('a')).allowed).toBe(false)
