@@ -85,6 +85,16 @@ test('the plans of a client open, for inspect and for a reset under each window'
   expect(await kit.redis.keys('*')).toEqual(['erk:rp1:{a}{api}{api}'])
 })
 
+test.each([
+  ['/email', [0, 1, 0]],
+  ['=7', [0, 0, 1]],
+])('the record that the sole limit was %s opens, and gives that limit the count', async (id, used) => {
+  await kit.limiter({ name: 'api', limit: 5 }).consume('a')
+  await kit.redis.set('erk:ro1:{api}', id)
+  const limits = [{ name: 'ip', limit: 5 }, { name: 'email', limit: 5 }, { limit: 7 }]
+  expect((await kit.limiter({ name: 'api', limits }).inspect('a')).map((status) => status.used)).toEqual(used)
+})
+
 test('a block is a key that has not expired', async () => {
   await kit.redis.set('erk:rb1:{a}{60000/api}', '1', 'PX', 3_600_000)
   expect((await kit.limiter({ name: 'api', limit: 1, blockFor: '1h' }).consume('a')).allowed).toBe(false)
