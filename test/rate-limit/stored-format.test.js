@@ -1,6 +1,6 @@
 const { createLimiter, createSemaphore } = require('express-redis-kit')
 const { quotaAt } = require('./clock')
-const { ALGORITHMS, useLimiters } = require('../support')
+const { ALGORITHMS, until, useLimiters } = require('../support')
 
 const kit = useLimiters()
 const TIME = 1_800_000_000_000
@@ -93,6 +93,23 @@ test.each([
   await kit.redis.set('erk:ro1:{api}', id)
   const limits = [{ name: 'ip', limit: 5 }, { name: 'email', limit: 5 }, { limit: 7 }]
   expect((await kit.limiter({ name: 'api', limits }).inspect('a')).map((status) => status.used)).toEqual(used)
+})
+
+test('the slots of a key open with their holders and waiters, and a new waiter is written behind them', async () => {
+  const key = 'erk:rs1:{a}{jobs}'
+  const live = ['9000000000000', 'hHolder', '290474976710656', 'wWaiter', '562949953421314', 'qWaiter']
+  const expired = ['1700000000000', 'hDead', '283174976710656', 'wDead', '562949953421313', 'qDead']
+  await kit.redis.zadd(key, ...live, ...expired)
+  const run = (options) => createSemaphore(kit.options({ name: 'jobs', ...options })).run('a', () => 'ran')
+  await expect(run({ limit: 2 })).rejects.toMatchObject({ code: 'ERK_NO_SLOT' })
+  expect(await run({ limit: 3 })).toBe('ran')
+
+  const waiting = run({ limit: 2, wait: '1m' })
+  await until(async () => (await kit.redis.zcard(key)) === 5)
+  const [place] = await kit.redis.zrangebyscore(key, '562949953421315', '562949953421315')
+  expect(await kit.redis.zrange(key, 0, -1)).toEqual(['hHolder', `w${place.slice(1)}`, 'wWaiter', 'qWaiter', place])
+  await kit.redis.zrem(key, 'hHolder')
+  expect(await waiting).toBe('ran')
 })
 
 test('a block is a key that has not expired', async () => {
