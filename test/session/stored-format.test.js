@@ -71,6 +71,34 @@ describe('session() opens', () => {
     expect(await new Browser(app, COOKIE).read()).toEqual({})
   })
 
+  test.each([
+    ['Qp7nB2kLx9Ts', { userId: 42 }],
+    ['AnotherLogin', {}],
+  ])(
+    'the record of a change of user from %s, which only a second click of that change joins',
+    async (previous, data) => {
+      await redis.set(KEY, '1700000000000,,,["Qp7nB2kLx9Ts","1"]\n{"userId":1}')
+      await redis.hset('erk:u1:{1}', 'Qp7nB2kLx9Ts', DEVICE)
+      const browser = new Browser(await startApp(redis, options), COOKIE)
+      const secondClick = await browser.begin((req) => Object.assign(req.session, { userId: 42 }))
+
+      await redis.set(KEY, `${Date.now()},10000,10000,["~closed:Zk3vQ8xW1mPa","42"]\n{"previous":"${previous}"}`)
+      await redis.del('erk:u1:{1}')
+      await redis.hset('erk:u1:{42}', 'Zk3vQ8xW1mPa', DEVICE)
+      await secondClick()
+      expect([await browser.read(), await redis.hkeys('erk:u1:{42}')]).toEqual([data, ['Zk3vQ8xW1mPa']])
+    },
+  )
+
+  test('a signed-in session, and writes that record when its user changes', async () => {
+    await redis.set(KEY, '1700000000000,,,["Qp7nB2kLx9Ts","1"]\n{"userId":1}')
+    await redis.hset('erk:u1:{1}', 'Qp7nB2kLx9Ts', DEVICE)
+    await new Browser(await startApp(redis, options), COOKIE).write({ userId: 42 })
+    const [handle] = await redis.hkeys('erk:u1:{42}')
+    const tail = (await redis.get(KEY)).replace(/^\d+/, '')
+    expect(tail).toBe(`,10000,10000,["~closed:${handle}","42"]\n{"previous":"Qp7nB2kLx9Ts"}`)
+  })
+
   test('the log of logouts', async () => {
     await redis.rpush('erk:sl1:{logouts}', '1700000000000000')
     await (await startApp(redis, options)).sessions.logoutAll(42)
