@@ -17,7 +17,13 @@ import { StoreAdapter } from './store-adapter'
 import type { UserSessions } from './types'
 import { Watchers } from './watchers'
 
-export interface SessionMiddleware extends RequestHandler, UserSessions {
+/**
+ * The call that WebSocket code makes, with Node's request and `{}` for the response. It is declared through a method,
+ * whose parameters TypeScript checks loosely, so that any RequestHandler fits it.
+ */
+type UpgradeHandler = { call(req: IncomingMessage, res: object, next: NextFunction): unknown }['call']
+
+export interface SessionMiddleware extends UpgradeHandler, RequestHandler, UserSessions {
   /** Saves the request's session, and resolves with the token for `Authorization: Bearer`. It needs `bearer: true`. */
   token(req: IncomingMessage): Promise<string>
   /**

@@ -93,6 +93,23 @@ test('the types compile beside those of express-session and passport', () => {
   expect(compile('beside.mts', app('express-redis-kit') + beside).errors).toEqual([])
 })
 
+test('the middleware takes an upgrade request, and still has the type of any other handler', () => {
+  const more = `
+    express().listen().on('upgrade', (req) => {
+      sessions(req, {}, (error) => error?.message ?? (req as express.Request).session.views)
+      void new Promise((resolve) => sessions(req, {}, resolve))
+      // @ts-expect-error
+      sessions({}, {}, () => {})
+    })
+    const wrapper: express.RequestHandler = (req, res, next) => sessions(req, res, (error) => next(error?.cause))
+    const { logoutAll, list, revoke, token, watch } = sessions
+    const wrapped: typeof sessions = Object.assign(wrapper, { logoutAll, list, revoke, token, watch })
+    express().get('/:id', wrapped, (req, res) => res.json(req.params.id))
+    declare const [req, res]: Parameters<typeof sessions>
+    res.json(req.session.views)`
+  expect(compile('upgrade.mts', app('express-redis-kit') + more, '--skipLibCheck').errors).toEqual([])
+})
+
 test('the root loads neither express-session nor pg', () => {
   const program = "require('express-redis-kit'); console.log(Object.keys(require.cache).join('\\n'))"
   const { stdout } = spawnSync(process.execPath, ['-e', program], { cwd: checkout, encoding: 'utf8' })
