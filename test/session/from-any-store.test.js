@@ -108,10 +108,13 @@ describe.each([
     })
   })
 
-  test('an original that the store failed to delete is never moved again', async () => {
+  test.each([
+    ['passes an error', (_id, done) => done(new Error('down'))],
+    ['rejects without a reason', () => Promise.reject()],
+  ])('an original is never moved again if the store %s when it should delete it', async (_, destroy) => {
     const app = await start()
     const browser = (await signIn(old, 1)).copy(app)
-    jest.spyOn(store, 'destroy').mockImplementationOnce((_id, done) => done(new Error('down')))
+    jest.spyOn(store, 'destroy').mockImplementationOnce(destroy)
     expect(await browser.visit()).toMatchObject({ status: 503, body: { code: 'ERK_SESSION_STORE' } })
     expect(await browser.read()).toMatchObject({ userId: 1 })
     await world.redis.del(sessionKey(app, browser))

@@ -62,6 +62,7 @@ const MAX_COOKIE_AGE_MS = ms('400d')
 const LOCK_RETRY_MS = 10
 /** Takes the lock's place once a session has been copied, until the store has deleted the original. */
 const MOVED = 'moved'
+const NO_ANSWER = Symbol('no answer')
 
 /**
  * KEYS: a session's lock, or the key that marks a user as logged out.
@@ -192,18 +193,21 @@ class ExpressStore implements LegacyStore {
     await this.#call((done) => this.store.destroy(id, done))
   }
 
+  /** A store fails by passing an error to `done`, by throwing or by rejecting. */
   async #call(operation: (done: StoreCallback) => unknown): Promise<unknown> {
-    const reply = new Promise<[error: unknown, value?: unknown]>((resolve) => {
-      new Promise((start) => start(operation((...result) => resolve([result[0], result[1]])))).catch((error) =>
-        resolve([error]),
-      )
+    const reply = new Promise((resolve, reject) => {
+      const returned = operation((error, value) => (error ? reject(error) : resolve(value)))
+      Promise.resolve(returned).catch(reject)
     })
-    const [cause, value] = await withTimeout(reply, this.timeout, (): [Error] => [
-      new Error(`No answer in ${this.timeout} ms`),
-    ])
-    // As in express-session, ENOENT means that there is no such session.
-    if (!cause || (cause as NodeJS.ErrnoException).code === 'ENOENT') return value
-    throw new KitError('ERK_SESSION_STORE', 'The old session store failed', { cause })
+    try {
+      const value = await withTimeout(reply, this.timeout, () => NO_ANSWER)
+      if (value === NO_ANSWER) throw new Error(`No answer in ${this.timeout} ms`)
+      return value
+    } catch (cause) {
+      // As in express-session, ENOENT means that there is no such session.
+      if ((cause as NodeJS.ErrnoException | undefined)?.code === 'ENOENT') return undefined
+      throw new KitError('ERK_SESSION_STORE', 'The old session store failed', { cause })
+    }
   }
 }
 
