@@ -64,15 +64,18 @@ const LOCK_RETRY_MS = 10
 const MOVED = 'moved'
 const NO_ANSWER = Symbol('no answer')
 
+/** KEYS: a session's lock, or the key that marks a user as logged out. ARGV: none. Returns its value, or nil. */
+const readScript = defineScript<string | null>(`return redis.call('GET', KEYS[1])`, { idempotent: true })
+
 /**
- * KEYS: a session's lock, or the key that marks a user as logged out.
+ * KEYS: as for `readScript`.
  * ARGV: the expected value, the new value, its TTL. '' stands for a missing key.
  * Returns the value that it found. It writes only if that is the expected one.
  */
 const swapScript = defineScript<string>(
   `local key, expected, value, ttl = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
   local current = redis.call('GET', key) or ''
-  if current ~= expected or value == current then return current end
+  if current ~= expected then return current end
   if value == '' then
     redis.call('UNLINK', key)
   else
@@ -99,7 +102,7 @@ class ExpressStore implements LegacyStore {
 
   async find(id: string): Promise<LegacySession | undefined> {
     const session = await this.#get(id)
-    return session && (await this.#swap(this.#lockKey(id), '', '')) !== MOVED ? session : undefined
+    return session && (await this.#read(this.#lockKey(id))) !== MOVED ? session : undefined
   }
 
   /** Only `req.sessionStore.set` writes a session that has not moved. */
@@ -139,11 +142,11 @@ class ExpressStore implements LegacyStore {
 
   readonly loggedOutUsers = {
     add: async (user: string, replicas: number | undefined): Promise<void> => {
-      const key = this.redis.key('sx1', user)
+      const key = this.#loggedOutKey(user)
       await this.#swap(key, '', '1', MAX_COOKIE_AGE_MS)
       if (replicas) await this.redis.waitForReplicas(key, replicas)
     },
-    has: async (user: string): Promise<boolean> => (await this.#swap(this.redis.key('sx1', user), '', '')) !== '',
+    has: async (user: string): Promise<boolean> => (await this.#read(this.#loggedOutKey(user))) !== null,
   }
 
   async #moveOne(id: string, lock: string, { copy, onLockLost }: MoveCallbacks): Promise<void> {
@@ -172,6 +175,14 @@ class ExpressStore implements LegacyStore {
 
   #lockKey(id: string): string {
     return this.redis.key('sm1', id)
+  }
+
+  #loggedOutKey(user: string): string {
+    return this.redis.key('sx1', user)
+  }
+
+  #read(key: string): Promise<string | null> {
+    return this.redis.evalScript(readScript, [key])
   }
 
   #swap(key: string, expected: string, value: string, ttlMs = 0): Promise<string> {
