@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto'
 import { isIP } from 'node:net'
 import { dropAllLocalCopies } from '../cache/core/read/local-tier'
-import { forgetLocalUsage } from '../rate-limit/core/limiter'
+import { forgetLocalUsage } from '../rate-limit/core/local-usage'
 import { createRedis, type RedisClient } from '../redis/client/create-redis'
 import { parseUrl } from '../redis/client/url'
 import { Pipeline } from '../redis/pipeline'

@@ -1,4 +1,4 @@
-import { LRUCache } from 'lru-cache'
+import { createLru } from '../../shared/maps'
 import { performance } from '../../shared/timers'
 import { type Decision, decide, type Quota, type QuotaState } from './quota'
 
@@ -20,8 +20,7 @@ interface CachedDenial {
 
 /** Remembers Redis's recent denials, so that a client who floods the app does not also flood Redis. */
 export class DenialCache {
-  /** `maxSize` is used in place of `max`, which would allocate room for all the entries at once. */
-  readonly #byClient = new LRUCache<string, CachedDenial[]>({ maxSize: MAX_CLIENTS, sizeCalculation: () => 1 })
+  readonly #byClient = createLru<CachedDenial[]>(MAX_CLIENTS)
 
   /** `usage.loweredAt` is when this process last reset or refunded a count. A denial from before then may be wrong. */
   constructor(readonly usage: { loweredAt: number }) {}

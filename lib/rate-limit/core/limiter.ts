@@ -1,4 +1,3 @@
-import { LRUCache } from 'lru-cache'
 import { firstHashTag } from '../../redis/keys'
 import { type commonOptions, ScopedClient } from '../../redis/scoped-client'
 import { KitError } from '../../shared/errors'
@@ -8,6 +7,7 @@ import { performance } from '../../shared/timers'
 import { traced } from '../../shared/tracing'
 import { badOption, type Settings } from '../../shared/validate'
 import { DenialCache } from './denial-cache'
+import { getLocalUsage, type LocalUsage } from './local-usage'
 import { MemoryQuotas } from './memory-quotas'
 import { generateName, warnOfUnnamedQuota } from './names'
 import { type Demand, Origin } from './origin'
@@ -28,40 +28,14 @@ import { PlanRecords } from './redis/plan-records'
 import { RedisQuotas } from './redis/redis-quotas'
 import { looksLikeMonths } from './window'
 
-export type OnOutage = 'local' | 'allow' | 'deny'
-
 interface RateLimiterSettings extends Settings<typeof commonOptions>, PolicySettings {
-  onOutage?: OnOutage
+  onOutage?: 'local' | 'allow' | 'deny'
   dryRun?: boolean
 }
 
 const OUTAGE_RETRY_AFTER_MS = 1000
-const MAX_NAMES = 10_000
 
 const publishDenial = publisher('express-redis-kit:rate-limit:denied')
-
-/** What the limiters of one name share in this process. */
-interface SharedUsage {
-  /** When a count was last reset or settled. */
-  loweredAt: number
-  /** The counts in memory, for each Redis client. */
-  memory: WeakMap<object, MemoryQuotas>
-  /** The algorithms and windows of those that have no `limits`. `KeyLayout` leaves their counts to them. */
-  plainLimits: Set<string>
-}
-
-const usageByName = new LRUCache<string, SharedUsage>({
-  maxSize: MAX_NAMES,
-  sizeCalculation: () => 1,
-})
-
-/** Drops the cached denials, and the counts that were kept in memory for one Redis client. */
-export function forgetLocalUsage(client: object): void {
-  for (const usage of usageByName.values()) {
-    usage.loweredAt = performance.now()
-    usage.memory.get(client)?.clear()
-  }
-}
 
 /**
  * The limiter behind both `rateLimit()` and `createLimiter()`. It repeats a recent denial if there is one, and otherwise
@@ -78,7 +52,7 @@ export class RateLimiter {
   readonly #name: string
   /** Whether any policy has a function of the request. */
   readonly #hasPlans: boolean
-  readonly #usage: SharedUsage
+  readonly #usage: LocalUsage
   readonly #memoryQuotas: MemoryQuotas
   readonly #reported = new Set<KitError['code']>()
   #denialCache: DenialCache | undefined
@@ -103,11 +77,7 @@ export class RateLimiter {
       warnOfUnnamedQuota(apiName, this.#name, this.policies)
     const storedName = this.#name + suffix
 
-    const usage = getOrAdd<string, SharedUsage>(usageByName, redis.prefix + storedName, () => ({
-      loweredAt: 0,
-      memory: new WeakMap(),
-      plainLimits: new Set(),
-    }))
+    const usage = getLocalUsage(redis.prefix + storedName)
     const layout = new KeyLayout(redis, storedName, this.policies, Boolean(settings.limits), usage.plainLimits)
     // A {tag} in the prefix puts all keys in one slot.
     layout.isSharded = settings.redis.isCluster && !firstHashTag(redis.prefix)

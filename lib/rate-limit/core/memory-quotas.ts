@@ -1,19 +1,16 @@
-import { LRUCache } from 'lru-cache'
+import { createLru } from '../../shared/maps'
 import { performance } from '../../shared/timers'
 import type { CheckMode, Quota, QuotaState, Receipt } from './quota'
 
 const MAX_CLIENTS = 10_000
-
-/** `maxSize` is used in place of `max`, which would allocate room for all the entries at once. */
-const BOUNDED = { maxSize: MAX_CLIENTS, sizeCalculation: () => 1 }
 
 /**
  * Counts in this process while Redis is unavailable. Whatever its algorithm, each quota becomes a token bucket that
  * refills at `limit` tokens per `window`. All times are from `performance.now()`.
  */
 export class MemoryQuotas {
-  readonly #buckets = new LRUCache<string, { taken: number; updatedAt: number; lastFull: number }>(BOUNDED)
-  readonly #blockEnds = new LRUCache<string, number>(BOUNDED)
+  readonly #buckets = createLru<{ taken: number; updatedAt: number; lastFull: number }>(MAX_CLIENTS)
+  readonly #blockEnds = createLru<number>(MAX_CLIENTS)
 
   check(quotas: Quota[], mode: CheckMode): QuotaState[] {
     const time = performance.now()

@@ -1,6 +1,6 @@
-import { LRUCache } from 'lru-cache'
 import type { ScopedClient } from '../../../redis/scoped-client'
 import { defineScript } from '../../../redis/script'
+import { createLru } from '../../../shared/maps'
 import { performance } from '../../../shared/timers'
 import type { Plan, Policy } from '../policy'
 import type { Quota } from '../quota'
@@ -32,10 +32,7 @@ const readScript = defineScript<string[]>(`return redis.call('HGETALL', KEYS[1])
 
 /** Records the plans that a policy's functions gave each client, because `inspect` and `reset` have no request to ask. */
 export class PlanRecords {
-  readonly #written = new LRUCache<string, { plan: string; renewAt: number }>({
-    maxSize: MAX_CLIENTS,
-    sizeCalculation: () => 1,
-  })
+  readonly #written = createLru<{ plan: string; renewAt: number }>(MAX_CLIENTS)
 
   constructor(
     readonly redis: ScopedClient,
