@@ -1,8 +1,6 @@
-import { KitError } from '../shared/errors'
 import { parseKey } from './client-key'
 import { RateLimiter } from './core/limiter'
 import { inspect, parseTargets, reset } from './core/lookup'
-import { CREATED_IN_HANDLER } from './core/origin'
 import { isByName, type Plan, parseCost } from './core/policy'
 import { type CheckMode, type Decision, remainingUnits } from './core/quota'
 import { Reservation } from './core/reservation'
@@ -20,8 +18,7 @@ export function createLimiter(options: LimiterOptions): Limiter {
   const settings = parseLimiterOptions(options)
   const limiter = new RateLimiter(CREATE_LIMITER, settings)
   for (const duration of listDurations(options)) limiter.checkDuration(duration)
-  if (!settings.name && limiter.origin.isInHandler)
-    limiter.report(new KitError('ERK_LIMITER_IN_HANDLER', `${CREATE_LIMITER}: ${CREATED_IN_HANDLER}`))
+  limiter.origin.reportIfInHandler(limiter.report)
 
   // A cost that is one number is for the limits without a `cost` of their own, or for all if each has one.
   const ownCosts = limiter.policies.map((_, index) => settings.limits?.[index]?.cost)

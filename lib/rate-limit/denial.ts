@@ -3,7 +3,8 @@ import { KitError } from '../shared/errors'
 import type { Decision, QuotaState } from './core/quota'
 import { toSeconds } from './headers'
 import type { MiddlewareSettings } from './options'
-import type { FromRequest, OptionsInUse, RateLimitOptions } from './types'
+import { resolveOption } from './request-handler'
+import type { OptionsInUse, RateLimitOptions } from './types'
 
 /** Returns the function that answers a denied request: it sets `Retry-After`, then calls `handler`. */
 export function createDenialSender(settings: MiddlewareSettings, { logger, validate }: RateLimitOptions) {
@@ -39,19 +40,6 @@ export async function sendMessage(
 /** The error for a request that `onOutage: 'deny'` turns away. */
 export function outageError(cause: KitError): KitError {
   return new KitError(cause.code, 'The rate limit cannot be checked now', { cause, status: 503 })
-}
-
-/** Express treats next(undefined) as success, so a rejection without a reason would let the request through. */
-export function toHandlerError(apiName: string, reason: unknown): unknown {
-  return reason || new KitError('ERK_CALLBACK_FAILED', `An option of ${apiName} threw`)
-}
-
-export function resolveOption<Value>(
-  option: Value | FromRequest<Value>,
-  req: Request,
-  res: Response,
-): Value | Promise<Value> {
-  return typeof option === 'function' ? (option as FromRequest<Value>)(req, res) : option
 }
 
 function resolvePlan<Options extends { window?: unknown; windowMs?: unknown; burst?: unknown }>(

@@ -5,14 +5,17 @@ import { inspect, parseTargets, readTightest, reset } from './core/lookup'
 import { parseCost } from './core/policy'
 import { type Quota, unavailableUnits } from './core/quota'
 import { Reservation } from './core/reservation'
-import { createDenialSender, outageError, toHandlerError } from './denial'
+import { createDenialSender, outageError } from './denial'
 import { setHeaders } from './headers'
 import { listDurations, parseMiddlewareOptions, RATE_LIMIT } from './options'
+import { createMiddleware, type Outcome } from './request-handler'
 import { RequestInfo } from './request-info'
 import { createRequestLimits } from './request-limit'
 import { Settlement } from './settlement'
 import type { Keys, RateLimitOptions, RateLimitRequestHandler } from './types'
 import { Validator } from './validations'
+
+const COST_RESULT = `the result of ${RATE_LIMIT} option cost`
 
 /**
  * Limits how often a client may make requests, across all processes.
@@ -35,15 +38,8 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   const holdsResponse = settings.refunds || limits.some(({ cost }) => cost !== 1)
   const takesNumber = (index: number) => limits.length === 1 || (options.cost != null && !limits[index]?.hasOwnCost)
 
-  function middleware(req: Request, res: Response, next: NextFunction): Promise<void> {
-    return handleRequest(req, res, next).then(
-      (outcome) => void (outcome === 'pass' && next()),
-      (error) => next(toHandlerError(RATE_LIMIT, error)),
-    )
-  }
-
   /** Every `await` slows each request down, so this is one function, and awaits an option only if it is a function. */
-  async function handleRequest(req: Request, res: Response, next: NextFunction): Promise<'pass' | 'denied'> {
+  async function handleRequest(req: Request, res: Response, next: NextFunction): Promise<Outcome> {
     validator.checkCreatedInHandler()
     if (skip && (await skip(req, res))) return 'pass'
 
@@ -84,7 +80,7 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
     if (allowed && holdsResponse) getSettlement().holdResponse()
     if (allowed || dryRun) return 'pass'
     await sendDenial(req, res, next, decision)
-    return 'denied'
+    return 'stop'
   }
 
   /** Only a limit without a `keyGenerator` is sure to use the limiter's subnet. */
@@ -93,7 +89,7 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
       listAddressKeys(key, limits[index]?.keyGenerator || typeof ipv6Subnet === 'function' ? 'any' : ipv6Subnet),
     )
 
-  return Object.assign(middleware, {
+  return Object.assign(createMiddleware(RATE_LIMIT, handleRequest), {
     resetKey: async (key: Keys) => reset(limiter, findTargets(key)),
     inspect: async (key: Keys) => inspect(limiter, findTargets(key)),
     async getKey(key: Keys) {
@@ -102,5 +98,3 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
     },
   })
 }
-
-const COST_RESULT = `the result of ${RATE_LIMIT} option cost`

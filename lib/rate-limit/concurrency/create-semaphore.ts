@@ -1,7 +1,6 @@
 import { KitError } from '../../shared/errors'
 import { callable } from '../../shared/validate'
 import { parseKey } from '../client-key'
-import { CREATED_IN_HANDLER } from '../core/origin'
 import { outageError } from '../denial'
 import { CREATE_SEMAPHORE, parseSemaphoreOptions } from './options'
 import { Slots } from './slots'
@@ -17,8 +16,7 @@ import type { Semaphore, SemaphoreOptions } from './types'
 export function createSemaphore(options: SemaphoreOptions): Semaphore {
   const settings = parseSemaphoreOptions(options)
   const slots = new Slots(CREATE_SEMAPHORE, settings)
-  if (!settings.name && slots.origin.isInHandler)
-    slots.redis.report(new KitError('ERK_LIMITER_IN_HANDLER', `${CREATE_SEMAPHORE}: ${CREATED_IN_HANDLER}`))
+  slots.origin.reportIfInHandler(slots.redis.report)
 
   return {
     async run(key, work) {

@@ -1,7 +1,8 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express'
 import { getHttp2Stream, isDisconnected } from '../../http/runtime'
 import { keyFromAddress, keyFromGenerator } from '../client-key'
-import { outageError, resolveOption, sendMessage, toHandlerError } from '../denial'
+import { outageError, sendMessage } from '../denial'
+import { createMiddleware, type Outcome, resolveOption } from '../request-handler'
 import { beforeEnd, onClose } from '../response-end'
 import { Validator } from '../validations'
 import { CONCURRENCY_LIMIT, parseConcurrencyOptions } from './options'
@@ -20,7 +21,7 @@ export function concurrencyLimit(options: ConcurrencyLimitOptions): RequestHandl
   const slots = new Slots(CONCURRENCY_LIMIT, settings)
   const validator = new Validator(CONCURRENCY_LIMIT, settings.validate, slots.redis.report, slots.origin)
 
-  async function handleRequest(req: Request, res: Response, next: NextFunction): Promise<'pass' | 'stop'> {
+  async function handleRequest(req: Request, res: Response, next: NextFunction): Promise<Outcome> {
     validator.checkCreatedInHandler()
     if (skip && (await skip(req, res))) return 'pass'
     const clientKey =
@@ -46,11 +47,7 @@ export function concurrencyLimit(options: ConcurrencyLimitOptions): RequestHandl
     return 'stop'
   }
 
-  return (req, res, next) =>
-    handleRequest(req, res, next).then(
-      (outcome) => void (outcome === 'pass' && next()),
-      (error) => next(toHandlerError(CONCURRENCY_LIMIT, error)),
-    )
+  return createMiddleware(CONCURRENCY_LIMIT, handleRequest)
 }
 
 /** A handler goes on after its client has left, so a closed connection alone does not end the work. */

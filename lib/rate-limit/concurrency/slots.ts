@@ -70,7 +70,8 @@ export class Slots {
     if (limit === 0) return { status: 'refused' }
     const key = this.redis.key(SLOTS_KIND, clientKey, this.#name)
     const ticket: Ticket = { key, id: randomBytes(12).toString('base64url'), isInRedis: false, hasLease: false }
-    if (this.origin.isInDoubt) ticket.onLeave = this.origin.admit([{ key: clientKey, cost: 1, limit, ms: Infinity }])
+    if (this.origin.isInDoubt)
+      ticket.onLeave = this.origin.admit([{ key: clientKey, cost: 1, limit, windowMs: Infinity }])
     const local = getOrAdd(this.#local, key, () => ({ holders: new Set<Ticket>(), waiters: new Set<Ticket>() }))
     local.waiters.add(ticket)
 

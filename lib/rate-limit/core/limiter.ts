@@ -189,7 +189,7 @@ export class RateLimiter {
 }
 
 function toDemand({ clientKey, cost, plan }: Quota, index: number): Demand {
-  return { key: `${index} ${clientKey}`, cost, limit: plan.capacity, ms: plan.window.ms }
+  return { key: `${index} ${clientKey}`, cost, limit: plan.capacity, windowMs: plan.window.ms }
 }
 
 /** Unlimited quotas are not counted. This gives each an empty state, in its place among the others. */

@@ -16,12 +16,12 @@ const MAX_TALLY_BYTES = 1_000_000
 /** A client may meet this many new limiters whatever the limit, because an app may create one for each route or tenant. */
 const ALWAYS_ALLOWED = 3
 
-/** What one call asks of one limit. It counts for `ms`. */
+/** What one call asks of one limit. */
 export interface Demand {
   key: string
   cost: number
   limit: number
-  ms: number
+  windowMs: number
 }
 
 /** A call stack that creates unnamed limiters with equal settings. */
@@ -45,6 +45,7 @@ export class Origin {
   /** Undefined for a limiter that is not watched: it has a name, or its first use showed that it may refuse nobody. */
   #site: CallSite | undefined
   #isJustCreated = true
+  /** Whether Express was on the stack, or the first call came in the tick that created the limiter. */
   #isMadeOnDemand: boolean
   #firstKey: string | undefined
 
@@ -65,7 +66,12 @@ export class Origin {
     })
   }
 
-  /** Returns whether the limiter is called by the code that created it, as a handler does and start-up code does not. */
+  /** For the functions without `validate`. A limiter with a name is not reported, since it keeps its counts. */
+  reportIfInHandler(report: (error: KitError) => void): void {
+    if (this.#site && this.isInHandler) report(this.#createError())
+  }
+
+  /** Returns whether the limiter is called in the same tick that created it, as a handler does and start-up code does not. */
   noteCall(): boolean {
     if (this.#isJustCreated) this.#isMadeOnDemand = true
     return this.#isJustCreated
@@ -99,12 +105,11 @@ export class Origin {
     site.tallies ??= new LRUCache({ maxSize: MAX_TALLY_BYTES, sizeCalculation: (_, key) => 100 + key.length })
     const { tallies } = site
     const now = performance.now()
-    const entries = demands.map(({ key, cost, limit, ms }) => {
+    const entries = demands.map(({ key, cost, limit, windowMs }) => {
       const found = tallies.get(key)
-      const tally = found && now < found.endsAt ? found : { limiters: 0, units: 0, endsAt: now + ms }
+      const tally = found && now < found.endsAt ? found : { limiters: 0, units: 0, endsAt: now + windowMs }
       tallies.set(key, tally)
-      if (tally.limiters >= ALWAYS_ALLOWED && cost <= limit && tally.units + cost > limit)
-        throw new KitError('ERK_LIMITER_IN_HANDLER', `${this.#apiName}: ${CREATED_IN_HANDLER}`, { status: 429 })
+      if (tally.limiters >= ALWAYS_ALLOWED && cost <= limit && tally.units + cost > limit) throw this.#createError(429)
       return { tally, cost }
     })
     const add = (sign: 1 | -1) => {
@@ -115,5 +120,9 @@ export class Origin {
     }
     add(1)
     return () => add(-1)
+  }
+
+  #createError(status?: number): KitError {
+    return new KitError('ERK_LIMITER_IN_HANDLER', `${this.#apiName}: ${CREATED_IN_HANDLER}`, { status })
   }
 }
