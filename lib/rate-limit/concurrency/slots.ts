@@ -14,13 +14,17 @@ const RENEW_INTERVAL_MS = LEASE_MS / 5
 const POLL_STEP_MS = 20
 const MAX_POLL_INTERVAL_MS = 250
 
-export type Acquisition =
+type Acquisition =
   /** `release` may be called more than once, and never rejects. */
   | { status: 'acquired'; release(): Promise<void> }
   /** No slot came free in time, the queue is full, or the caller gave up. */
   | { status: 'refused' }
   /** Redis failed and `onOutage` is `'deny'`. */
   | { status: 'outage'; error: KitError }
+
+/** The result of asking once. `ahead` is the number of callers before this one in the queue. */
+type Attempt =
+  { status: 'acquired' } | { status: 'queued'; ahead: number } | Exclude<Acquisition, { status: 'acquired' }>
 
 /** One caller of `acquire`. */
 interface Ticket {
@@ -32,6 +36,7 @@ interface Ticket {
   hasLease: boolean
   /** Ends its pause between two attempts. */
   wake?: () => void
+  /** Takes back what `Origin.admit` counted for it. */
   onLeave?: () => void
 }
 
@@ -77,40 +82,40 @@ export class Slots {
 
     const deadline = performance.now() + this.settings.wait
     for (;;) {
-      const ahead = await this.#attempt(ticket, limit, local)
-      if (ahead === ACQUIRED) return { status: 'acquired', release: this.#hold(ticket, local) }
+      const attempt = await this.#attempt(ticket, limit, local)
+      if (attempt.status === 'acquired') return { status: 'acquired', release: this.#hold(ticket, local) }
       const leftMs = deadline - performance.now()
-      const mayWait = typeof ahead === 'number' && ahead !== REFUSED && leftMs > 0
-      if (mayWait) await pause(ticket, Math.min(leftMs, POLL_STEP_MS * (ahead + 1), MAX_POLL_INTERVAL_MS))
-      if (mayWait && !hasGivenUp()) continue
+      if (attempt.status === 'queued' && leftMs > 0) {
+        await pause(ticket, Math.min(leftMs, POLL_STEP_MS * (attempt.ahead + 1), MAX_POLL_INTERVAL_MS))
+        if (!hasGivenUp()) continue
+      }
       await this.#leave(ticket, local)
-      return typeof ahead === 'number' ? { status: 'refused' } : { status: 'outage', error: ahead }
+      return attempt.status === 'outage' ? attempt : { status: 'refused' }
     }
   }
 
-  /** Resolves with `ACQUIRED`, `REFUSED` or the number of callers ahead, or with an error that `onOutage` does not absorb. */
-  async #attempt(ticket: Ticket, limit: number, local: LocalSlots): Promise<number | KitError> {
+  async #attempt(ticket: Ticket, limit: number, local: LocalSlots): Promise<Attempt> {
     const { wait, onOutage } = this.settings
     const maxQueue = wait > 0 ? this.settings.maxQueue : 0
-    let ahead: number
+    let attempt: Attempt
     try {
-      ahead = await this.redis.evalScript(acquireScript, [ticket.key], [ticket.id, limit, maxQueue])
-      ticket.isInRedis = ahead !== REFUSED
-      ticket.hasLease = ahead === ACQUIRED
+      attempt = parseReply(await this.redis.evalScript(acquireScript, [ticket.key], [ticket.id, limit, maxQueue]))
+      ticket.isInRedis = attempt.status !== 'refused'
+      ticket.hasLease = attempt.status === 'acquired'
     } catch (error) {
       this.redis.report(error as KitError)
       // The call may have run. Cleaning up after it is not awaited, because Redis is unlikely to answer.
       ticket.isInRedis = false
       this.redis.evalScript(releaseScript, [ticket.key], [ticket.id]).catch(() => {})
-      if (onOutage === 'deny') return error as KitError
-      ahead = onOutage === 'allow' ? ACQUIRED : decideLocally(ticket, limit, maxQueue, local)
+      if (onOutage === 'deny') return { status: 'outage', error: error as KitError }
+      attempt = onOutage === 'allow' ? { status: 'acquired' } : decideLocally(ticket, limit, maxQueue, local)
     }
-    if (ahead === ACQUIRED) {
+    if (attempt.status === 'acquired') {
       local.waiters.delete(ticket)
       local.holders.add(ticket)
       if (local.holders.size < limit) wakeFirst(local)
     }
-    return ahead
+    return attempt
   }
 
   /** Keeps the slot's lease until the returned function is called, or `maxHold` has passed. */
@@ -164,11 +169,16 @@ export class Slots {
   }
 }
 
+function parseReply(reply: number): Attempt {
+  if (reply === ACQUIRED) return { status: 'acquired' }
+  return reply === REFUSED ? { status: 'refused' } : { status: 'queued', ahead: reply }
+}
+
 /** Applies the limit to this process alone. Slots that Redis gave it before the outage count too. */
-function decideLocally(ticket: Ticket, limit: number, maxQueue: number, { holders, waiters }: LocalSlots): number {
+function decideLocally(ticket: Ticket, limit: number, maxQueue: number, { holders, waiters }: LocalSlots): Attempt {
   const ahead = [...waiters].indexOf(ticket) - Math.max(0, limit - holders.size)
-  if (ahead < 0) return ACQUIRED
-  return ahead < maxQueue ? ahead : REFUSED
+  if (ahead < 0) return { status: 'acquired' }
+  return ahead < maxQueue ? { status: 'queued', ahead } : { status: 'refused' }
 }
 
 /** Lets this process's first waiter ask at once. Waiters elsewhere find out when they next ask. */
