@@ -7,10 +7,10 @@ import { type Quota, unavailableUnits } from './core/quota'
 import { Reservation } from './core/reservation'
 import { createDenialSender, outageError } from './denial'
 import { setHeaders } from './headers'
+import { createMiddlewareLimits } from './middleware-limit'
 import { listDurations, parseMiddlewareOptions, RATE_LIMIT } from './options'
 import { createMiddleware, type Outcome } from './request-handler'
 import { RequestInfo } from './request-info'
-import { createRequestLimits } from './request-limit'
 import { Settlement } from './settlement'
 import type { Keys, RateLimitOptions, RateLimitRequestHandler } from './types'
 import { Validator } from './validations'
@@ -27,7 +27,7 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   const settings = parseMiddlewareOptions(options)
   const { skip, ipv6Subnet, identifier, dryRun, requestPropertyName } = settings
   const limiter = new RateLimiter(RATE_LIMIT, settings)
-  const limits = createRequestLimits(limiter, settings)
+  const limits = createMiddlewareLimits(limiter, settings)
   const validator = new Validator(RATE_LIMIT, settings.validate, limiter.report, limiter.origin)
   const sendDenial = createDenialSender(settings, options)
   for (const duration of listDurations(options)) limiter.checkDuration(duration)
@@ -36,6 +36,7 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   const sharesKey = limits.every(({ keyGenerator }) => keyGenerator === limits[0]?.keyGenerator)
   // A request with an estimated cost may be settled just after `res.end()`. It is too late to hold the response then.
   const holdsResponse = settings.refunds || limits.some(({ cost }) => cost !== 1)
+  // `settle(5)` corrects an only limit, or else those that were charged the limiter's own `cost`.
   const takesNumber = (index: number) => limits.length === 1 || (options.cost != null && !limits[index]?.hasOwnCost)
 
   /** Every `await` slows each request down, so this is one function, and awaits an option only if it is a function. */

@@ -7,7 +7,7 @@ import { DEFAULT_COOKIE } from './cookie/cookie'
 import { CookieHeader, type PresentedCookie } from './cookie/header'
 import { createDroppedCookieWarning, parseCookieOption } from './cookie/options'
 import { rethrowWithStatus, withStatus } from './errors'
-import { cookieNameOf, parseSecrets, type SessionOptions, sessionOptions } from './options'
+import { getCookieName, parseSecrets, type SessionOptions, sessionOptions } from './options'
 import { findRequestSession, type RequestSession } from './request-fields'
 import { type MiddlewareContext, RequestState } from './request-state'
 import { repositories, SessionRepository } from './store/repository'
@@ -49,7 +49,7 @@ export function session(options: SessionOptions): SessionMiddleware {
   // `secret: process.env.UNSET` is a mistake, and must not fall back to cookie-parser's secret as a missing option
   // does.
   if ('secret' in options) parseSecrets(options.secret, 'session() option secret')
-  const cookieName = cookieNameOf(settings)
+  const cookieName = getCookieName(settings)
   const isSecure = (req: Request) => cameOverHttps(req, settings.proxy)
   const hasCookie = settings.cookie !== false
   if (!hasCookie && !settings.bearer) throw badOption('session() option bearer', 'true when cookie is false')

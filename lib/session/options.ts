@@ -161,6 +161,6 @@ export function parseSecrets(value: unknown, name: string): [CipherKey, ...Ciphe
   throw badOption(name, 'a long random string, or an array of them with the newest first')
 }
 
-export function cookieNameOf({ name, key }: SessionSettings): string {
+export function getCookieName({ name, key }: SessionSettings): string {
   return name ?? key ?? 'connect.sid'
 }

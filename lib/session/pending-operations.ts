@@ -48,7 +48,10 @@ export class PendingOperations {
     return undefined
   }
 
-  /** Rejects if a write fails that was still running, or has failed unnoticed. Returns no promise if there is none. */
+  /**
+   * Waits for the running operations. Rejects if one of those writes fails, or if an earlier write failed and the app
+   * never asked for its result. Returns no promise if there is nothing to wait for.
+   */
   settle(): Promise<unknown> | undefined {
     const awaited = [...this.#pending].flatMap(([promise, { failedWith }]) => (failedWith?.isObserved ? [] : [promise]))
     this.#pending.clear()

@@ -23,7 +23,7 @@ interface Watcher {
   indexEntry: IndexEntry | undefined
   /** What the log calls the session and its user. */
   digests: string[]
-  /** Set until a check has answered, for a new watcher and for one that the log has named. */
+  /** Whether the next poll must check it. That holds for a new watcher, and for one that the log has named. */
   isUrgent: boolean
   checkedAt: number
 }
@@ -48,21 +48,22 @@ export class Watchers {
 
   async #run(): Promise<void> {
     this.#isRunning = true
-    let startedAt = performance.now()
+    let lastPollAt = performance.now()
     while (this.#watchers.size && !this.repository.redis.closed) {
       const now = performance.now()
-      const [error] = await this.#poll(Math.ceil((Math.min(1000, now - startedAt) * MAX_CHECKS_PER_SECOND) / 1000))
+      const secondsSinceLastPoll = Math.min(1, (now - lastPollAt) / 1000)
+      const [error] = await this.#poll(Math.ceil(secondsSinceLastPoll * MAX_CHECKS_PER_SECOND))
       // An outage is reported once, and not at every poll.
       if (error && !this.#lastPollFailed && !this.repository.redis.closed) this.repository.redis.report(error)
       this.#lastPollFailed = error !== undefined
-      startedAt = now
+      lastPollAt = now
       await sleep(POLL_INTERVAL_MS, undefined, { ref: false })
     }
     this.#isRunning = false
   }
 
   /** Resolves with the errors that it met. An error ends no watcher. */
-  async #poll(periodicChecks: number): Promise<KitError[]> {
+  async #poll(maxPeriodicChecks: number): Promise<KitError[]> {
     const errors: KitError[] = []
     const keepError = (error: KitError) => void errors.push(error)
     // The log is read before the checks, so that a logout which a check misses is in the next read.
@@ -71,7 +72,7 @@ export class Watchers {
     const due: Watcher[] = []
     for (const watcher of this.#watchers) {
       watcher.isUrgent ||= named === 'lost' || Boolean(named?.size && watcher.digests.some((text) => named.has(text)))
-      if (watcher.isUrgent || (watcher.checkedAt < checkedBefore && periodicChecks-- > 0)) due.push(watcher)
+      if (watcher.isUrgent || (watcher.checkedAt < checkedBefore && maxPeriodicChecks-- > 0)) due.push(watcher)
     }
     const lookups = new Map<string, Promise<StoredSession | undefined>>()
     const lookUp = (id: string) => getOrAdd(lookups, id, () => this.#lookUp(id))
@@ -85,6 +86,7 @@ export class Watchers {
   async #check(watcher: Watcher, lookUp: (id: string) => Promise<StoredSession | undefined>): Promise<void> {
     const { tracked } = watcher
     const { id, stored, ended } = tracked
+    // The watcher moves to the end of the set, unless the app has stopped it.
     if (!this.#watchers.delete(watcher)) return
     this.#watchers.add(watcher)
     watcher.checkedAt = performance.now()

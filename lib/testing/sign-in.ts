@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto'
 import { DEFAULT_COOKIE } from '../session/cookie/cookie'
 import { CookieHeader, formatToken } from '../session/cookie/header'
 import type { SessionMiddleware } from '../session/middleware'
-import { cookieNameOf, type SessionSettings } from '../session/options'
+import { getCookieName, type SessionSettings } from '../session/options'
 import { repositories } from '../session/store/repository'
 import { serialize, TrackedSession } from '../session/store/tracked-session'
 import { badOption, record } from '../shared/validate'
@@ -25,6 +25,6 @@ export async function signIn(sessions: SessionMiddleware, data: object): Promise
   const id = randomUUID()
   await new TrackedSession(repository, id).save(fields, serialize(fields, cookie), cookie)
   if (settings.cookie === false) return { Authorization: `Bearer ${formatToken(id, secret)}` }
-  const [pair = ''] = new CookieHeader(cookieNameOf(settings), false).format({ id, secret }, cookie).split(';')
+  const [pair = ''] = new CookieHeader(getCookieName(settings), false).format({ id, secret }, cookie).split(';')
   return { Cookie: pair }
 }

@@ -94,9 +94,8 @@ export class RateLimiter {
   }
 
   /**
-   * In the mode 'consume', charges each quota its cost, or none if any of them denies it. Rejects only if
-   * `Origin.admit` throws.
-   * `sharesKey` says that the quotas have the same client key on every call.
+   * In the mode 'consume', charges each quota its cost, or none if any of them denies it. `sharesKey` says that the
+   * quotas have the same client key on every call. Rejects only if `Origin.admit` throws.
    */
   @traced('rate-limit.check', ({ allowed, outage }: Decision) => (outage ? 'outage' : allowed ? 'allowed' : 'denied'))
   async check(quotas: Quota[], mode: CheckMode, sharesKey: boolean): Promise<Decision> {

@@ -12,6 +12,12 @@ export interface Target {
   clientKeys: string[]
 }
 
+/** A quota's state. Without a known plan, its limit is a placeholder. */
+interface Lookup {
+  state: QuotaState
+  isPlanKnown: boolean
+}
+
 /** Parses one key for all limits, or keys for some by name. `listKeys` gives all the forms of a key. */
 export function parseTargets(
   limiter: RateLimiter,
@@ -30,7 +36,7 @@ export function parseTargets(
       ? [{ policy, clientKeys: listKeys(parseKey(byName[name], `${label} ${name}`), index) }]
       : []
   })
-  // If every limit has its key, a further property cannot be a misspelt name.
+  // An unknown name may be a misspelling, so it is refused. If every limit has its key, it is only an extra property.
   const unknownName = Object.keys(byName).find((name) => !limiter.hasLimit(name))
   if (unknownName !== undefined && targets.length < policies.length) throw limiter.unknownLimit(unknownName)
   if (targets.length === 0) throw badOption(label, 'text, a number, or keys by the names of limits', keys)
@@ -73,13 +79,13 @@ export async function readTightest(limiter: RateLimiter, targets: Target[]): Pro
 }
 
 /** Reads the first of the target's keys that is in use, or else the first that has a plan. */
-async function read(limiter: RateLimiter, { policy, clientKeys }: Target) {
+async function read(limiter: RateLimiter, { policy, clientKeys }: Target): Promise<Lookup> {
   const reads = clientKeys.map(async (clientKey) => {
     const known: Plan | undefined = policy.fixedPlan ?? (await limiter.planRecords.read(policy, clientKey))[0]
     const quota = limiter.quota(policy, known ?? policy.plan(), clientKey, 0)
     const state = isLimited(quota) ? await limiter.redisQuotas.read(quota) : unusedState(quota)
     return { state, isPlanKnown: known !== undefined }
   })
-  const score = ({ state, isPlanKnown }: Awaited<(typeof reads)[number]>) => (state.resetMs > 0 ? 2 : +isPlanKnown)
-  return (await Promise.all(reads)).reduce((best, next) => (score(next) > score(best) ? next : best))
+  const all = await Promise.all(reads)
+  return all.find(({ state }) => state.resetMs > 0) ?? all.find(({ isPlanKnown }) => isPlanKnown) ?? (all[0] as Lookup)
 }

@@ -20,7 +20,7 @@ export function parseLimit(value: unknown, name: string): number {
 type PerRequest = (...args: never[]) => unknown
 
 /** The parsed options of one limit. Durations are in milliseconds. */
-export interface LimitSettings {
+interface LimitSettings {
   name?: string
   algorithm?: AlgorithmName
   limit?: number | PerRequest

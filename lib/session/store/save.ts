@@ -4,7 +4,7 @@ import type { SessionRepository } from './repository'
 import type { CasResult, IndexEntry, SessionContent, StoredSession } from './stored-session'
 
 /** The ids that a save deals with. */
-export interface SaveIds {
+interface SaveIds {
   /** The id that the session has before this save. */
   id: string
   /** Differs from `id` if the session moves to a new id. */

@@ -45,7 +45,7 @@ export interface LoadedSession extends StoredSession {
 export type WriteKind = 'update' | 'passive' | 'sign-in' | 'sign-out'
 
 /** Why a compare-and-set (CAS) did nothing: another request has changed the session, or the session is gone. */
-export type CasFailure = { status: 'changed'; current: StoredSession } | { status: 'ended' }
+type CasFailure = { status: 'changed'; current: StoredSession } | { status: 'ended' }
 export type CasResult = { status: 'done'; stored: StoredSession } | CasFailure
 export type CasDeleteResult = { status: 'done' } | CasFailure
 

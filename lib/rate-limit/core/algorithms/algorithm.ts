@@ -24,14 +24,14 @@ export interface Algorithm {
 }
 
 /** A state is a timestamp and some counts, packed as doubles, which Redis handles faster than text. */
-const formatOf = (fields: string[]) => `'<${'d'.repeat(fields.length)}'`
+const structFormat = (fields: string[]) => `'<${'d'.repeat(fields.length)}'`
 
 /** Lua that unpacks `state` into these variables. If it is missing or corrupt, the first stays nil. */
 export function loadState(time: string, ...counts: string[]): string {
   const fields = [time, ...counts]
   return `
     if state then
-      if #state == ${8 * fields.length} then ${fields} = unpackState(${formatOf(fields)}, state) end
+      if #state == ${8 * fields.length} then ${fields} = unpackState(${structFormat(fields)}, state) end
       local isValid = ${time} and ${fields.map((field) => `${field} % 1`).join(' + ')} == 0
         and ${fields.map((field) => `${field} >= 0`).join(' and ')}
         and ${time} < MAX_TIME and ${counts.join(' + ')} < 2 ^ 55
@@ -45,7 +45,7 @@ export function loadState(time: string, ...counts: string[]): string {
  */
 export function saveState(...fields: string[]): string {
   return `
-    local newState = pack(${formatOf(fields)}, ${fields})
+    local newState = pack(${structFormat(fields)}, ${fields})
     if expiresAt then
       failure, corrupt = replaceState(key, state, newState, expiresAt, corrupt)
     else

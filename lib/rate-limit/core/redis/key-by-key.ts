@@ -2,7 +2,7 @@ import type { ScopedClient } from '../../../redis/scoped-client'
 import type { CheckMode, QuotaState } from '../quota'
 import { adjustCount, checkOneKey } from './calls'
 import type { StoredQuota } from './key-layout'
-import { lifetimeScript } from './one-key-scripts'
+import { blockScript } from './one-key-scripts'
 
 /**
  * Checks quotas with one key in each call, which is all that Cluster accepts while it moves their slot. It peeks at all,
@@ -30,7 +30,7 @@ export async function checkKeyByKey(
     const { quota, retryAfterMs, blockedMs } = state
     const blockKey = stored[index]?.locations[0].blockKey
     if (!blockKey || mode === 'peek' || blockedMs > 0 || retryAfterMs === 0 || retryAfterMs === Infinity) return state
-    return withBlock(state, await redis.evalScript(lifetimeScript, [blockKey], [quota.policy.blockFor]))
+    return withBlock(state, await redis.evalScript(blockScript, [blockKey], [quota.policy.blockFor]))
   })
   return Promise.all(blocked)
 }
@@ -43,7 +43,7 @@ export async function peekKeyByKey(
   const reads = locations.map(async ({ key, blockKey }) => {
     const [[state], blockedMs] = await Promise.all([
       checkOneKey(redis, quota, key, 'peek'),
-      blockKey ? redis.evalScript(lifetimeScript, [blockKey], [0]) : 0,
+      blockKey ? redis.evalScript(blockScript, [blockKey], [0]) : 0,
     ])
     return { state, key, blockedMs }
   })

@@ -73,9 +73,10 @@ export class KeyLayout {
   }
 
   /**
-   * The keys of a sole limit do not hold its name. So a limiter records which limit it ran alone, in case it later has
-   * several with that algorithm and window. Without a record, the first of them gets the counts, unless those belong to a
-   * plain limiter of the same name.
+   * Works out which policies own the counts in the `'sole'` layout. Those keys do not name their limit, so several limits
+   * with one algorithm and window could each claim them. A limiter whose `limits` has one entry therefore records that
+   * entry in Redis, and the recorded limit wins later. Without a record the first limit wins, unless a limiter of the same
+   * name without `limits` uses those keys.
    */
   async loadSoleLimit(): Promise<void> {
     const { policies, redis } = this

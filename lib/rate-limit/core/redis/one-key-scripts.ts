@@ -13,7 +13,8 @@ const checkLua = ({ helpers = '', read, timeUntil, consume }: Algorithm) => `${s
   local KEYS, ARGV = KEYS, ARGV
   local states = redis.call('MGET', unpack(KEYS))
 
-  -- Calls with equal arguments form a series, whose plan is parsed once.
+  -- Calls with equal arguments form a series, whose plan is parsed once. A series has nine arguments: three counts
+  -- (see packArguments), the mode and the plan.
   local replies, callsDone = {}, 0
   for first = 1, #ARGV, 9 do
     local lastCall, consuming = callsDone + tonumber(ARGV[first]), ARGV[first + 3] == 'consume'
@@ -85,10 +86,10 @@ export function getScripts(kind: string): ReturnType<typeof defineScripts> {
 export const deleteScript = defineScript(`return redis.call('UNLINK', KEYS[1])`)
 
 /**
- * KEYS: one key. ARGV: the milliseconds of a block to start there, or 0 to only read.
- * Returns the milliseconds for which the key lives on, or 0 if it does not exist.
+ * KEYS: a block's key. ARGV: how long a new block lasts, or 0 to only read. A running block is not extended.
+ * Returns the milliseconds until the block ends, or 0 if there is none.
  */
-export const lifetimeScript = defineScript<number>(
+export const blockScript = defineScript<number>(
   `
   local key, blockFor = KEYS[1], ARGV[1]
   if blockFor ~= '0' then redis.pcall('SET', key, '1', 'PX', blockFor, 'NX') end

@@ -71,10 +71,13 @@ export class RedisQuotas {
     await Promise.all(locations.map(({ blockKey }) => remove(blockKey)))
   }
 
-  /** Instances of an earlier version may still count in the limiter's slot, so spreading its clients leaves a copy. */
+  /**
+   * A count that goes from the limiter's slot to its client's is copied and not moved, because instances of an earlier
+   * version may still use the original.
+   */
   #carryOver(stored: StoredQuota[], sharesKey: boolean): Promise<void> {
-    const isSpreading = sharesKey && this.layout.policies.length > 1 && this.#keyForms.size === 1
-    return carryOver(this.redis, stored, isSpreading)
+    const keepsOriginal = sharesKey && this.layout.policies.length > 1 && this.#keyForms.size === 1
+    return carryOver(this.redis, stored, keepsOriginal)
   }
 
   #noteKeyForm(sharesKey: boolean): void {

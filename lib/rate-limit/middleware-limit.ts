@@ -6,12 +6,13 @@ import { type MiddlewareSettings, parseBurst, RATE_LIMIT } from './options'
 import type { FromRequest } from './types'
 
 /** One of the middleware's limits, with the options that may be functions of the request. */
-export interface RequestLimit {
+export interface MiddlewareLimit {
   policy: Policy
   keyGenerator: FromRequest<unknown> | undefined
   cost: number | FromRequest<unknown>
-  /** The index of an earlier limit with the same `keyGenerator`, and of one with the same `cost`. They are called once. */
+  /** The index of an earlier limit with the same `keyGenerator`. Its result is used again, in place of a second call. */
   sameKeyAs: number | undefined
+  /** The same for `cost`. */
   sameCostAs: number | undefined
   /** Whether it has a `cost` other than the limiter's. */
   hasOwnCost: boolean
@@ -19,7 +20,7 @@ export interface RequestLimit {
   getPlan(req: Request, res: Response): Promise<Plan>
 }
 
-export function createRequestLimits(limiter: RateLimiter, settings: MiddlewareSettings): RequestLimit[] {
+export function createMiddlewareLimits(limiter: RateLimiter, settings: MiddlewareSettings): MiddlewareLimit[] {
   return limiter.policies.map((policy, index) => {
     const entry = settings.limits?.[index]
     const { limit, burst, window = settings.window, keyGenerator = settings.keyGenerator } = entry ?? settings
