@@ -3,7 +3,7 @@ import { keyFromAddress, keyFromGenerator, listAddressKeys } from './client-key'
 import { RateLimiter } from './core/limiter'
 import { inspect, parseTargets, readTightest, reset } from './core/lookup'
 import { parseCost } from './core/policy'
-import { type Quota, unavailableUnits } from './core/quota'
+import { type Decision, type Quota, unavailableUnits } from './core/quota'
 import { Reservation } from './core/reservation'
 import { createDenialSender, outageError } from './denial'
 import { setHeaders } from './headers'
@@ -25,7 +25,7 @@ const COST_RESULT = `the result of ${RATE_LIMIT} option cost`
  */
 export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   const settings = parseMiddlewareOptions(options)
-  const { skip, ipv6Subnet, identifier, dryRun, requestPropertyName } = settings
+  const { skip, ipv6Subnet: subnet, identifier, dryRun, requestPropertyName } = settings
   const limiter = new RateLimiter(RATE_LIMIT, settings)
   const limits = createMiddlewareLimits(limiter, settings)
   const validator = new Validator(RATE_LIMIT, settings.validate, limiter.report, limiter.origin)
@@ -38,18 +38,22 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   const holdsResponse = settings.refunds || limits.some(({ cost }) => cost !== 1)
   // `settle(5)` corrects an only limit, or else those that were charged the limiter's own `cost`.
   const takesNumber = (index: number) => limits.length === 1 || (options.cost != null && !limits[index]?.hasOwnCost)
+  const createSettlement = (req: Request, res: Response, { states }: Decision) =>
+    new Settlement(req, res, settings, new Reservation(limiter, states, takesNumber))
 
-  /** Every `await` slows each request down, so this is one function, and awaits an option only if it is a function. */
+  /** Every `await` slows each request down, so this is one function, which awaits only what may be a promise. */
   async function handleRequest(req: Request, res: Response, next: NextFunction): Promise<Outcome> {
     validator.checkCreatedInHandler()
     if (skip && (await skip(req, res))) return 'pass'
 
     const quotas: Quota[] = []
     for (const { policy, keyGenerator, cost, sameKeyAs, sameCostAs, getPlan } of limits) {
-      const clientKey =
-        (sameKeyAs === undefined ? undefined : quotas[sameKeyAs]?.clientKey) ??
-        (keyGenerator && keyFromGenerator(req, await keyGenerator(req, res), validator)) ??
-        keyFromAddress(req, typeof ipv6Subnet === 'function' ? await ipv6Subnet(req, res) : ipv6Subnet, validator)
+      let clientKey = sameKeyAs === undefined ? undefined : quotas[sameKeyAs]?.clientKey
+      if (!clientKey && keyGenerator) {
+        const result = keyGenerator(req, res)
+        clientKey = keyFromGenerator(req, typeof result === 'string' ? result : await result, validator)
+      }
+      clientKey ??= keyFromAddress(req, typeof subnet === 'function' ? await subnet(req, res) : subnet, validator)
       const plan = policy.fixedPlan ?? (await getPlan(req, res))
       const units =
         typeof cost === 'number'
@@ -66,19 +70,18 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
       throw outageError(outage)
     }
 
-    let settlement: Settlement | undefined
-    const getSettlement = () => {
-      settlement ??= new Settlement(req, res, settings, new Reservation(limiter, decision.states, takesNumber))
-      return settlement
-    }
-    const info = new RequestInfo(decision, (costs) => getSettlement().settle(costs))
+    let settlement = allowed && holdsResponse ? createSettlement(req, res, decision) : undefined
+    const info = new RequestInfo(decision, (costs) => {
+      settlement ??= createSettlement(req, res, decision)
+      return settlement.settle(costs)
+    })
     // Reflect.set would need no cast, but V8 runs it much more slowly than an assignment.
     const properties = req as unknown as Record<string, unknown>
     if (!dryRun || properties[requestPropertyName] === undefined) properties[requestPropertyName] = info
     const policyName = typeof identifier === 'function' ? await identifier(req, res) : identifier
     setHeaders(res, settings, decision, info.resetTime, policyName)
 
-    if (allowed && holdsResponse) getSettlement().holdResponse()
+    settlement?.holdResponse()
     if (allowed || dryRun) return 'pass'
     await sendDenial(req, res, next, decision)
     return 'stop'
@@ -87,7 +90,7 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   /** Only a limit without a `keyGenerator` is sure to use the limiter's subnet. */
   const findTargets = (keys: Keys) =>
     parseTargets(limiter, keys, (key, index) =>
-      listAddressKeys(key, limits[index]?.keyGenerator || typeof ipv6Subnet === 'function' ? 'any' : ipv6Subnet),
+      listAddressKeys(key, limits[index]?.keyGenerator || typeof subnet === 'function' ? 'any' : subnet),
     )
 
   return Object.assign(createMiddleware(RATE_LIMIT, handleRequest), {
