@@ -105,14 +105,14 @@ class Hold {
     if (Buffer.isBuffer(args[0])) args[0] = Buffer.from(args[0])
     this.#add([method, args])
     if (method === 'write') this.#bytes += (args[0] as { length?: number } | undefined)?.length ?? 0
-    if (method === 'end') state.ended = true
+    if (method === 'end') state.markEnded()
     return !state.ended && this.#bytes < HIGH_WATER_MARK
   }
 
   #markHeadSent(): void {
     if (this.#state.status) return
     this.#statusMessage = getStatusMessage(this.res)
-    this.#state.status = this.res.statusCode
+    this.#state.markHeadSent()
   }
 
   #add(call: Call): void {

@@ -1,5 +1,5 @@
 import { type ServerResponse, STATUS_CODES } from 'node:http'
-import { override, type Undo } from './override'
+import { override, replace, type Undo } from './override'
 import { adapterWouldReturnEarly, getHttp2Stream, getTransport } from './runtime'
 
 /** The responses whose `write` other middleware had wrapped before the kit did. */
@@ -11,7 +11,10 @@ export class SentState {
   status: number | undefined
   ended = false
   #destroyed = false
-  #undos: Undo[] = []
+  #isShown = false
+  /** Earlier middleware such as `compression` may still be writing chunks, and Node refuses those if `finished` is true. */
+  #mayStillGetWrites = false
+  readonly #undos: Undo[] = []
 
   /** `putOff` gets the calls that would close the connection before the held response is on it. */
   constructor(
@@ -21,54 +24,83 @@ export class SentState {
     if (res.headersSent) this.status = res.statusCode
   }
 
+  markHeadSent(): void {
+    this.status = this.res.statusCode
+    if (this.#isShown) this.#showHeadSent()
+  }
+
+  markEnded(): void {
+    this.ended = true
+    if (this.#isShown) this.#showEnded()
+  }
+
   show(): void {
     const { res } = this
-    const stream = getHttp2Stream(res)
-    // Earlier middleware such as `compression` may still be writing chunks, and Node refuses those if `finished` is true.
-    const mayStillGetWrites = !stream && res.headersSent && hasEarlierWriteWrapper.has(res)
-    const looksEnded = () => this.ended && !adapterWouldReturnEarly(res)
-    // Node's `headersSent`, `setHeader` and the rest all read this one field, so they answer and throw as usual.
-    this.#pretend(stream ?? res, stream ? 'headersSent' : '_header', () => this.status !== undefined)
-    this.#pretend(res, 'writableEnded', looksEnded)
-    if (!mayStillGetWrites) this.#pretend(res, 'finished', looksEnded)
-    if (!stream) this.#pretend(res, 'statusMessage', () => this.status && STATUS_CODES[this.status])
-    this.#showDestroyed()
+    this.#isShown = true
+    this.#mayStillGetWrites = !getHttp2Stream(res) && res.headersSent && hasEarlierWriteWrapper.has(res)
+    if (this.status) this.#showHeadSent()
+    if (this.ended) this.#showEnded()
+    if (this.#destroyed) this.#showDestroyed()
     this.#putOffDestroy()
   }
 
   hide(): void {
+    this.#isShown = false
     while (this.#undos.length) this.#undos.pop()?.()
   }
 
-  #pretend(target: object, name: string, getValue: () => unknown): void {
-    this.#undos.push(override(target, name, (actual) => actual || getValue() || actual))
+  #showHeadSent(): void {
+    const { res } = this
+    const stream = getHttp2Stream(res)
+    // Node's `headersSent`, `setHeader` and the rest all read this one field, so they answer and throw as usual.
+    if (!res.headersSent) this.#undos.push(replace(stream ?? res, stream ? 'headersSent' : '_header', true))
+    if (!stream && !res.statusMessage) this.#undos.push(replace(res, 'statusMessage', STATUS_CODES[`${this.status}`]))
   }
 
+  #showEnded(): void {
+    if (!this.#mayStillGetWrites) this.#setEndFlag('finished')
+    this.#setEndFlag('writableEnded')
+  }
+
+  #setEndFlag(name: 'finished' | 'writableEnded'): void {
+    const { res } = this
+    if (res[name]) return
+    this.#undos.push(
+      getTransport(res) ? replace(res, name, true) : override(res, name, () => !adapterWouldReturnEarly(res)),
+    )
+  }
+
+  /** Node may set `destroyed` itself in the meantime, so `replace` would put back a wrong value. */
   #showDestroyed(): void {
-    if (this.#destroyed && !getHttp2Stream(this.res)) this.#pretend(this.res, 'destroyed', () => true)
+    if (!getHttp2Stream(this.res)) this.#undos.push(override(this.res, 'destroyed', () => true))
   }
 
-  /** Express destroys the socket if a handler throws after it has sent, and `server.close()` does if the response has ended. */
+  /**
+   * Express destroys the socket if a handler throws after it has sent, and `server.close()` does if the response has ended.
+   * Other code may keep these replacements, so they pass the call on once the state is hidden.
+   */
   #putOffDestroy(): void {
     const { res } = this
+    const { destroy } = res
     const destroyResponse = (error?: Error) => {
+      if (!this.#isShown) return destroy.call(res, error)
       this.#destroyed = true
       this.#showDestroyed()
       this.putOff(() => res.destroy(error))
       return res
     }
-    this.#undos.push(override(res, 'destroy', () => destroyResponse))
+    this.#undos.push(replace(res, 'destroy', destroyResponse))
 
     // A pipelined response has no socket until its turn comes.
     const transport = res.socket && getTransport(res)
     if (!transport) return
-    const { destroy } = transport
+    const { destroy: destroyNow } = transport
     const destroyTransport = (error?: Error) => {
       const isBroken = error || !transport.writable
-      if (isBroken) return destroy.call(transport, error)
+      if (isBroken || !this.#isShown) return destroyNow.call(transport, error)
       this.putOff(() => transport.destroy())
       return transport
     }
-    this.#undos.push(override(transport, 'destroy', () => destroyTransport))
+    this.#undos.push(replace(transport, 'destroy', destroyTransport))
   }
 }
