@@ -1,7 +1,7 @@
 import type { Request, Response } from 'express'
 import onHeaders from 'on-headers'
 import { KitError } from '../shared/errors'
-import { assertValidCookie, type CookieAttributes } from './cookie/cookie'
+import { assertValidCookie, type CookieAttributes, findCookieOverrides } from './cookie/cookie'
 import { formatToken, type PresentedCookie } from './cookie/header'
 import { type CookieContext, CookieSender, type RequestFacts } from './cookie/sender'
 import type { Data } from './data'
@@ -86,7 +86,7 @@ export class RequestState implements Hooks, RequestSession, SessionOperations {
     if (tracked === this.#tracked) this.#baseline = serialized
     if (serialized.status === 'failed') throw serialized.error
     const cookie = { ...((session.cookie ?? appCookie) as CookieAttributes) }
-    assertValidCookie('req.session.cookie', 'any', cookie)
+    if (findCookieOverrides(cookie, appCookie)) assertValidCookie('req.session.cookie', 'any', cookie)
     const storedBefore = tracked.stored
     const idAfterSignIn = () => this.#ids.idAfterSignIn(tracked)
     const { oldId } = this.#ids

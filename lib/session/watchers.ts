@@ -108,7 +108,7 @@ export class Watchers {
     const session = await this.repository.peek(id)
     if (session?.replacement) return undefined
     if (!session?.indexEntry || session.inLegacyStore) return session
-    return (await this.repository.userIndex.check(session.indexEntry, session.timeouts, false)) ? session : undefined
+    return (await this.repository.userIndex.has(session.indexEntry)) ? session : undefined
   }
 
   #callBack({ onEnd }: Watcher): void {

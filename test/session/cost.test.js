@@ -29,6 +29,9 @@ describe.each([
     const options = { cookie: { maxAge: 3_600_000 } }
     const elsewhere = await start(redis, options)
     const app = await start(await connect(proxy.url), { ...options, prefix: elsewhere.prefix })
+    // Another user's requests load the scripts, which costs a round trip once for each server.
+    const other = await signIn(elsewhere, 2)
+    for (const n of [1, 2]) await other.write({ n })
     const browser = (await signIn(elsewhere, 1)).copy(app)
     await browser.visit((req) => Object.assign(req.session.cookie, { maxAge: 7_200_000 }))
 

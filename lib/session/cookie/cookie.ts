@@ -43,6 +43,11 @@ function isAlmostSameAge(age: number | null, other: unknown): boolean {
   return Math.abs(age - other) <= Math.min(1000, other / 50)
 }
 
+/** Returns the overrides in a session's stored JSON. Most sessions have none, and are not parsed. */
+export function parseCookieOverrides(json: string): Data | undefined {
+  return json.includes('"cookie":') ? JSON.parse(json).cookie : undefined
+}
+
 /** Returns the cookie age among the overrides in a session's stored data, if there is one. */
 export function getSessionMaxAge({ cookie }: Data): unknown {
   return (cookie as UncheckedAttributes | undefined)?.originalMaxAge
@@ -50,16 +55,28 @@ export function getSessionMaxAge({ cookie }: Data): unknown {
 
 /** Returns the cookie in the form that express-session stores, with an expiry date counted from now. */
 export function toExpressCookie(cookie: CookieAttributes): CookieAttributes & { expires: Date | null } {
-  const { originalMaxAge } = cookie
-  const attributes = Object.fromEntries(ATTRIBUTES.map((name) => [name, cookie[name] ?? undefined]))
-  const expires = typeof originalMaxAge === 'number' ? new Date(Date.now() + originalMaxAge) : null
-  return { originalMaxAge, expires, ...attributes }
+  return { originalMaxAge: cookie.originalMaxAge, expires: getExpiry(cookie) ?? null, ...pickAttributes(cookie) }
+}
+
+export function formatSetCookie(name: string, value: string, cookie: CookieAttributes): string {
+  return stringifySetCookie({ name, value, expires: getExpiry(cookie), ...pickAttributes(cookie) })
+}
+
+function getExpiry({ originalMaxAge }: CookieAttributes): Date | undefined {
+  return typeof originalMaxAge === 'number' ? new Date(Date.now() + originalMaxAge) : undefined
+}
+
+/** An override of null means that the attribute was removed. */
+function pickAttributes(cookie: CookieAttributes): Omit<CookieAttributes, 'originalMaxAge'> {
+  const attributes: Data = {}
+  for (const name of ATTRIBUTES) attributes[name] = cookie[name] ?? undefined
+  return attributes
 }
 
 /** Throws now for a cookie that would otherwise fail while the headers are being written. */
 export function assertValidCookie(optionName: string, name: string, cookie: CookieAttributes): void {
   try {
-    stringifySetCookie(name, '', { ...toExpressCookie(cookie), expires: undefined })
+    stringifySetCookie(name, '', pickAttributes(cookie))
   } catch (error) {
     throw badOption(optionName, `fit for a Set-Cookie header (${(error as Error).message})`)
   }

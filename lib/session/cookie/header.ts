@@ -1,8 +1,8 @@
 import type { CipherKey } from 'node:crypto'
-import { parseCookie, stringifySetCookie } from 'cookie'
+import { parseCookie } from 'cookie'
 import { sign, unsign } from 'cookie-signature'
 import { LRUCache } from 'lru-cache'
-import { type CookieAttributes, toExpressCookie } from './cookie'
+import { type CookieAttributes, formatSetCookie } from './cookie'
 
 const MAX_VERIFIED_COOKIES = 30_000
 /** A browser sends one name several times if it was set for several paths or domains. */
@@ -23,6 +23,8 @@ export interface PresentedCookie {
   id: string
   /** The secret that signed it. Undefined for an unsigned cookie, which only a migration accepts. */
   secret: CipherKey | undefined
+  /** The id with its signature, so that sending the cookie again needs no HMAC. */
+  value?: string
 }
 
 /** Parses the Cookie header and formats Set-Cookie, in express-session's format: `s:<id>.<HMAC of the id>`. */
@@ -55,10 +57,8 @@ export class CookieHeader {
     return signed ? this.#verifyCached(`${this.name}=s:${signed}`, secrets) : undefined
   }
 
-  format({ id, secret }: PresentedCookie, cookie: CookieAttributes): string {
-    const { expires, ...attributes } = toExpressCookie(cookie)
-    const value = secret ? `s:${sign(id, secret)}` : id
-    return stringifySetCookie(this.name, value, { ...attributes, expires: expires ?? undefined })
+  format({ id, secret, value }: PresentedCookie, cookie: CookieAttributes): string {
+    return formatSetCookie(this.name, value ?? (secret ? `s:${sign(id, secret)}` : id), cookie)
   }
 
   #verifyCached(pair: string, secrets: CipherKey[]): PresentedCookie | undefined {
@@ -76,7 +76,7 @@ export class CookieHeader {
     for (const secret of secrets) {
       const id = unsign(value.slice(2), secret)
       if (!id) continue
-      const cookie = { id, secret }
+      const cookie = { id, secret, value }
       this.#verified.set(pair, cookie)
       return cookie
     }

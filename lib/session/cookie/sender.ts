@@ -81,8 +81,8 @@ export class CookieSender {
 
   /** Adds Set-Cookie if the browser needs it. */
   send(res: Response, id: string, stored: StoredSession): void {
-    const { context, request } = this
-    const isResend = id === this.presented?.id
+    const { context, request, presented } = this
+    const isResend = id === presented?.id
     const signsIn = !isResend && stored.indexEntry !== undefined
     if (!this.#isNeeded(id, stored) || (isResend && !this.#mayResend) || (this.#hasNewerCookie && !signsIn)) return
     const cookie = this.#savedCookie ?? { ...request.appCookie, ...(this.#loadedOverrides as object) }
@@ -94,7 +94,9 @@ export class CookieSender {
       return
     }
     context.warnIfDropped(cookie)
-    res.appendHeader('Set-Cookie', context.cookieHeader.format({ id, secret: this.#secretFor(stored) }, cookie))
+    const secret = this.#secretFor(stored)
+    const signed = isResend && secret === presented.secret ? presented : { id, secret }
+    res.appendHeader('Set-Cookie', context.cookieHeader.format(signed, cookie))
   }
 
   #confirm(): void {

@@ -1,11 +1,10 @@
+import type { IncomingMessage } from 'node:http'
 import { KitError } from '../../shared/errors'
-import { type CookieAttributes, getSessionMaxAge } from '../cookie/cookie'
-import type { Data } from '../data'
+import { type CookieAttributes, parseCookieOverrides } from '../cookie/cookie'
 import type { StoreSettings } from '../options'
 import { merge } from './merge'
 import type { SessionContent, StoredSession } from './stored-session'
 import { resolveTimeouts } from './timeouts'
-import type { ClientInfo } from './user-index'
 
 /** An attempt fails only when another process has written, so only a flood of writes to one session reaches this. */
 const MAX_ATTEMPTS = 200
@@ -21,7 +20,7 @@ export interface PendingWrite {
   user: string | undefined
   appCookie: CookieAttributes
   /** Undefined for a write from outside a request. The app's cookie options may be unknown then. */
-  client: ClientInfo | undefined
+  req: (IncomingMessage & { ip?: string | undefined }) | undefined
   /** A passive write does not extend the expiry. */
   passive: boolean
 }
@@ -33,12 +32,10 @@ export type SaveResult = { status: 'saved' | 'replaced'; stored: StoredSession }
 export function applyWrite(settings: StoreSettings, write: PendingWrite, current?: SessionContent): SessionContent {
   const { maxSize } = settings
   let { json } = write
-  let data: Data = JSON.parse(json)
   if (current && current.json !== write.snapshot.json) {
-    const { cookie, ...fields } = merge(JSON.parse(write.snapshot.json), data, JSON.parse(current.json))
+    const { cookie, ...fields } = merge(JSON.parse(write.snapshot.json), JSON.parse(json), JSON.parse(current.json))
     // `serialize` puts the cookie last. In another order, the next request would take the session for changed.
-    data = { ...fields, cookie }
-    json = JSON.stringify(data)
+    json = JSON.stringify({ ...fields, cookie })
   }
   const size = Buffer.byteLength(json)
   // A migrated session may be over the limit already. It may still shrink, or its user could not sign out.
@@ -46,8 +43,8 @@ export function applyWrite(settings: StoreSettings, write: PendingWrite, current
     const message = `A session of ${size} bytes was not saved, since maxSize is ${maxSize}. Keep large data elsewhere`
     throw new KitError('ERK_SESSION_TOO_LARGE', message, { status: 500 })
   }
-  const maxAge = getSessionMaxAge(data)
-  const keepsTimeouts = current && !write.client && maxAge === getSessionMaxAge(JSON.parse(current.json))
+  const maxAge = parseCookieOverrides(json)?.originalMaxAge
+  const keepsTimeouts = current && !write.req && maxAge === parseCookieOverrides(current.json)?.originalMaxAge
   const timeouts = keepsTimeouts ? current.timeouts : resolveTimeouts(settings, write.appCookie.originalMaxAge, maxAge)
   return { json, indexEntry: current?.indexEntry, timeouts, unsigned: current?.unsigned ?? false }
 }

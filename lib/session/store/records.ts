@@ -34,9 +34,9 @@ export const RECORDS_LUA = `${TTL_AFTER_TOUCH_LUA}
     if not createdAt then return end
     return ttlAfterTouch(createdAt, idle == '' and appIdle or idle, absolute == '' and appAbsolute or absolute)
   end
-  -- Runs GET or GETEX. A key of another type gives '', which the caller treats as a corrupt record.
-  local function getRecord(...)
-    local reply = redis.pcall(...)
+  -- A key of another type gives '', which the caller treats as a corrupt record.
+  local function getRecord(key)
+    local reply = redis.pcall('GET', key)
     if type(reply) ~= 'table' then return reply end
     return string.find(reply.err, 'WRONGTYPE') and '' or error(reply)
   end`
@@ -92,21 +92,26 @@ const createScript = defineScript<number>(
 
 /**
  * KEYS: the session.
- * ARGV: the expected record, the new record's tail, a WriteKind, the app's idle timeout, its absolute timeout.
- * Returns the creation time if it wrote. Otherwise returns the record that it found, or nil.
+ * ARGV: the expected record, the new record, a WriteKind, the new record's idle timeout, its absolute timeout.
+ * Returns the new creation time for a sign-in, and 0 for another write. If it did not write, returns the record that it
+ * found, or nil.
  */
 const replaceScript = defineScript<number | string | null>(
-  `local key, expected, tail, kind, appIdle, appAbsolute = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
-  local current = getRecord('GET', key)
+  `local key, expected, record, kind, idle, absolute = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+  local current = getRecord(key)
   if current ~= expected then return current end
-  local createdAt = kind == 'sign-in' and int(now()) or string.match(current, '^%d+')
-  local record = createdAt .. tail
-  local ttl = recordTtl(record, appIdle, appAbsolute)
+  -- The usual write needs no arithmetic.
+  if kind == 'update' and absolute == '0' and idle ~= '0' then
+    redis.call('SET', key, record, 'PX', idle)
+    return 0
+  end
+  if kind == 'sign-in' then record = int(now()) .. string.match(record, ',.*') end
+  local ttl = recordTtl(record, idle, absolute)
   if kind == 'passive' then ttl = math.min(ttl, redis.call('PTTL', key)) end
   -- PEXPIRE deletes a session that has no time left. After it, a full Redis accepts the write of a sign-out.
   if ttl <= 0 or kind == 'sign-out' then redis.call('PEXPIRE', key, int(ttl)) end
-  if ttl > 0 then redis.call('SET', key, record, 'PX', ttl == tonumber(appIdle) and appIdle or int(ttl)) end
-  return tonumber(createdAt)`,
+  if ttl > 0 then redis.call('SET', key, record, 'PX', ttl == tonumber(idle) and idle or int(ttl)) end
+  return kind == 'sign-in' and now() or 0`,
   { setup, distinct: 2 },
 )
 
@@ -117,7 +122,7 @@ const replaceScript = defineScript<number | string | null>(
  */
 const expireScript = defineScript<1 | string | null>(
   `local key, expected, ttl = KEYS[1], ARGV[1], ARGV[2]
-  local current = getRecord('GET', key)
+  local current = getRecord(key)
   if current ~= expected then return current end
   return redis.call('PEXPIRE', key, ttl)`,
   { setup },
@@ -130,7 +135,7 @@ const expireScript = defineScript<1 | string | null>(
  */
 const deleteScript = defineScript<string | null>(
   `local key = KEYS[1]
-  local record = getRecord('GET', key)
+  local record = getRecord(key)
   redis.call('UNLINK', key)
   return record`,
   { setup },
@@ -171,12 +176,13 @@ export class Records {
     content: SessionContent,
     kind: WriteKind,
   ): Promise<CasResult> {
-    const { idle, absolute } = this.appTimeouts
+    const { idle, absolute } = content.timeouts
     const tail = this.formatTail(content)
-    const args = [expected.revision, tail, kind, idle, absolute]
+    const record = expected.revision.slice(0, expected.revision.indexOf(',')) + tail
+    const args = [expected.revision, record, kind, idle, absolute]
     const reply = await this.redis.evalScript(replaceScript, [this.key(id)], args)
-    if (typeof reply === 'number') return { status: 'done', stored: { ...content, revision: reply + tail } }
-    return casFailure(this.#parseOrDelete(id, reply))
+    if (typeof reply !== 'number') return casFailure(this.#parseOrDelete(id, reply))
+    return { status: 'done', stored: { ...content, revision: reply ? reply + tail : record } }
   }
 
   /** A `ttlMs` of 0 deletes the record at once. */

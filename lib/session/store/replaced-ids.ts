@@ -24,7 +24,7 @@ const setup = `${RECORDS_LUA}
  */
 const endScript = defineScript<string | null>(
   `local key, pendingHeader, ttl = KEYS[1], ARGV[1], ARGV[2]
-  local record = getRecord('GET', key)
+  local record = getRecord(key)
   if not record or parseReplaced(record) then return false end
   local anonymousJson = pendingHeader ~= '' and string.match(record, '^%d+,%d*,%d*,b?\\n(.*)')
   if anonymousJson then
@@ -45,7 +45,7 @@ const endScript = defineScript<string | null>(
  */
 const markScript = defineScript<string | null>(
   `local key, closedHeader, readableHeader, ttl = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
-  local record = getRecord('GET', key)
+  local record = getRecord(key)
   local status, json = parseReplaced(record)
   if status == 'readable' or status == 'closed' then return record end
   local tail = status == 'pending' and readableHeader ~= '' and readableHeader .. json or closedHeader .. '{}'
@@ -60,7 +60,7 @@ const markScript = defineScript<string | null>(
  */
 const deletePendingScript = defineScript(
   `local key = KEYS[1]
-  if parseReplaced(getRecord('GET', key)) == 'pending' then redis.call('UNLINK', key) end`,
+  if parseReplaced(getRecord(key)) == 'pending' then redis.call('UNLINK', key) end`,
   { setup, idempotent: true },
 )
 

@@ -105,17 +105,18 @@ export class SessionRepository {
     if (!session?.indexEntry || session.inLegacyStore) return session
     const { indexEntry, timeouts } = session
     if (hintMatches && hintInIndex && sameTimeouts(hint.timeouts, timeouts)) return session
-    if (await this.userIndex.check(indexEntry, timeouts, touch)) return this.#saveHint(id, session)
+    if (await this.checkIndex(id, indexEntry, timeouts, touch)) return this.#saveHint(id, session)
 
     // The session has been revoked.
     this.records.expireIfUnchanged(id, session, Math.min(REVOKED_RECORD_TTL_MS, timeouts.idle)).catch(this.redis.report)
     return undefined
   }
 
-  /** Like `UserIndex.check`, but leaves out a touch that is not due. */
+  /** Resolves with 0 or null if the user's index lacks the entry. It leaves out a touch that is not due. */
   checkIndex(id: string, indexEntry: IndexEntry, timeouts: Timeouts, touch: boolean): Promise<number | null> {
     const hint = this.#findHint(id, indexEntry, timeouts)
-    return hint ? this.#checkHint(hint, touch) : this.userIndex.check(indexEntry, timeouts, touch)
+    if (hint) return this.#checkHint(hint, touch)
+    return touch ? this.userIndex.touch(indexEntry, timeouts) : this.userIndex.has(indexEntry)
   }
 
   /** Resolves with what is stored, even if it has been revoked. It neither touches nor migrates the session. */
@@ -180,13 +181,13 @@ export class SessionRepository {
   async #validateReplaced(id: string, found: LoadedSession): Promise<LoadedSession | undefined> {
     const record = await this.replacedIds.waitWhilePending(id, found)
     if (record?.replacement?.status !== 'signed-in') return record?.replacement && record
-    return (await this.userIndex.check(record.replacement.successor, record.timeouts, false)) ? record : undefined
+    return (await this.userIndex.has(record.replacement.successor)) ? record : undefined
   }
 
   #checkHint(hint: Hint, touch: boolean): Promise<number | null> {
     const now = performance.now()
-    if (!touch || now < hint.nextTouchAt) return this.userIndex.check(hint.indexEntry, hint.timeouts, false)
-    return this.userIndex.check(hint.indexEntry, hint.timeouts, true).then((nextTouchInMs) => {
+    if (!touch || now < hint.nextTouchAt) return this.userIndex.has(hint.indexEntry)
+    return this.userIndex.touch(hint.indexEntry, hint.timeouts).then((nextTouchInMs) => {
       if (nextTouchInMs) hint.nextTouchAt = now + nextTouchInMs
       return nextTouchInMs
     })

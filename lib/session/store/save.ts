@@ -2,6 +2,7 @@ import { randomBytes } from 'node:crypto'
 import { applyWrite, assertAttemptsLeft, type PendingWrite, type SaveResult } from './pending-write'
 import type { SessionRepository } from './repository'
 import type { CasResult, IndexEntry, SessionContent, StoredSession } from './stored-session'
+import type { ClientInfo } from './user-index'
 
 /** The ids that a save deals with. */
 interface SaveIds {
@@ -20,6 +21,7 @@ interface SaveIds {
 export class Save {
   /** Set if this save signs a user in. */
   readonly #newEntry: IndexEntry | undefined
+  readonly #client: ClientInfo
   // These two steps must not be repeated by a retry.
   #addedToIndex = false
   #signedOutPreviousUser = false
@@ -29,7 +31,9 @@ export class Save {
     private readonly write: PendingWrite,
     private readonly ids: SaveIds,
   ) {
-    const { user } = write
+    const { user, req } = write
+    // The address is read now, because a socket forgets it when its client hangs up.
+    this.#client = { ip: req?.ip ?? req?.socket?.remoteAddress, userAgent: req?.headers['user-agent'] }
     if (user) this.#newEntry = { user, handle: randomBytes(9).toString('base64url') }
   }
 
@@ -80,7 +84,7 @@ export class Save {
   async #addToIndex({ timeouts: { idle, absolute } }: SessionContent): Promise<void> {
     if (!this.#newEntry || this.#addedToIndex) return
     this.#addedToIndex = true
-    await this.repository.userIndex.add(this.#newEntry, Math.min(idle, absolute || idle), this.write.client ?? {})
+    await this.repository.userIndex.add(this.#newEntry, Math.min(idle, absolute || idle), this.#client)
   }
 
   async #removeFromIndex(): Promise<void> {
@@ -154,7 +158,7 @@ export class Save {
    */
   async #joinSignIn(indexEntry: IndexEntry, content: SessionContent): Promise<SaveResult | undefined> {
     const { repository, write, ids } = this
-    if (!(await repository.userIndex.check(indexEntry, content.timeouts, true))) return undefined
+    if (!(await repository.userIndex.touch(indexEntry, content.timeouts))) return undefined
     const [stored] = await Promise.all([
       repository.create(ids.newId, { ...content, indexEntry, unsigned: false }, write.appCookie),
       this.#removeFromIndex(),

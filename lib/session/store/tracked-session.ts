@@ -1,8 +1,7 @@
-import type { IncomingMessage } from 'node:http'
 import { TaskQueues } from '../../shared/async'
 import { KitError } from '../../shared/errors'
 import { traced } from '../../shared/tracing'
-import { type CookieAttributes, findCookieOverrides } from '../cookie/cookie'
+import { type CookieAttributes, findCookieOverrides, parseCookieOverrides } from '../cookie/cookie'
 import type { Data } from '../data'
 import type { PendingWrite, SaveResult, Snapshot } from './pending-write'
 import type { SessionRepository } from './repository'
@@ -25,7 +24,7 @@ export function serialize({ cookie, ...fields }: Data, appCookie: CookieAttribut
 }
 
 interface SaveOptions {
-  req?: (IncomingMessage & { ip?: string | undefined }) | undefined
+  req?: PendingWrite['req']
   passive?: boolean
   /** Gives the id that the session gets at a sign-in, against session fixation. Without it, the id stays. */
   idAfterSignIn?: () => string
@@ -58,8 +57,7 @@ export class TrackedSession {
 
   /** The cookie attributes in the snapshot, which are those that differ from the app's. */
   get cookieOverrides(): Data | undefined {
-    const { json } = this.#snapshot
-    return json.includes('"cookie":') ? JSON.parse(json).cookie : undefined
+    return parseCookieOverrides(this.#snapshot.json)
   }
 
   get isSaving(): boolean {
@@ -79,12 +77,12 @@ export class TrackedSession {
   /** `json` is what `serialize` returned for `session`. */
   @traced('session.save')
   async save(session: Data, json: string, appCookie: CookieAttributes, options: SaveOptions = {}): Promise<void> {
-    const { req, passive = false } = options
-    const client = req?.headers && { ip: req.ip ?? req.socket?.remoteAddress, userAgent: req.headers['user-agent'] }
-    const write = { json, user: this.#findUser(session), appCookie, client, passive }
+    const { passive = false } = options
+    const req = options.req?.headers && options.req
+    const user = this.#findUser(session)
     this.#runningSaves++
     try {
-      await this.#enqueue(() => this.#write({ ...write, snapshot: this.#snapshot }, options))
+      await this.#enqueue(() => this.#write({ json, snapshot: this.#snapshot, user, appCookie, req, passive }, options))
     } finally {
       this.#runningSaves--
     }

@@ -1,5 +1,5 @@
 import type { ScopedClient } from '../../redis/scoped-client'
-import { defineScript } from '../../redis/script'
+import { defineBatchScript, defineScript } from '../../redis/script'
 import type { SessionInfo } from '../types'
 import type { IndexEntry } from './stored-session'
 import { type Timeouts, TTL_AFTER_TOUCH_LUA } from './timeouts'
@@ -57,15 +57,33 @@ const addScript = defineScript(
 )
 
 /**
+ * KEYS of a call: the user's index.
+ * ARGV of a call: the handle.
+ * Returns 1 if the entry is there, else 0. A key of another type counts as an empty index.
+ */
+const hasScript = defineBatchScript<0 | 1>(
+  `local KEYS, ARGV, replies = KEYS, ARGV, {}
+  -- The calls have no shared arguments, so they form one series, and the handles follow its three counts.
+  for call = 1, #KEYS do
+    local reply = redis.pcall('HGET', KEYS[call], ARGV[call + 3])
+    if type(reply) ~= 'table' then
+      replies[call] = reply and 1 or 0
+    else
+      replies[call] = string.find(reply.err, 'WRONGTYPE') and 0 or reply
+    end
+  end
+  return replies`,
+  { distinct: 1, idempotent: true },
+)
+
+/**
  * KEYS: the user's index.
- * ARGV: the handle. To touch the entry as well: the session's idle timeout and its absolute timeout.
+ * ARGV: the handle, the session's idle timeout, its absolute timeout.
  * Returns nil if the entry is missing. Otherwise returns the milliseconds until it needs another touch, at least 1.
  */
-const checkScript = defineScript<number | null>(
+const touchScript = defineScript<number | null>(
   `local key, handle, idle, absolute = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
-  local entry = callOnHash('HGET', key, handle)
-  if not idle then return entry and 1 end
-  local createdAt, seenAt, expiresAt, client = parseEntry(entry or '')
+  local createdAt, seenAt, expiresAt, client = parseEntry(callOnHash('HGET', key, handle) or '')
   if not createdAt then return false end
   local ttl = ttlAfterTouch(createdAt, idle, absolute)
   local interval = touchInterval(ttl)
@@ -174,13 +192,17 @@ export class UserIndex {
     await this.redis.evalScript(addScript, [this.key(user)], [handle, ttlMs, client])
   }
 
+  /** Resolves with 1 if the entry is there, and else with 0. */
+  has({ user, handle }: IndexEntry): Promise<0 | 1> {
+    return this.redis.evalScript(hasScript, [this.key(user)], [handle])
+  }
+
   /**
-   * Looks an entry up, and extends its expiry if `touch` is set. Resolves with null if the entry is missing, and
-   * otherwise with the milliseconds until it needs another touch, which are never 0.
+   * Extends an entry's expiry. Resolves with null if the entry is missing, and otherwise with the milliseconds until it
+   * needs another touch, which are never 0.
    */
-  check({ user, handle }: IndexEntry, timeouts: Timeouts, touch: boolean): Promise<number | null> {
-    const args = touch ? [handle, timeouts.idle, timeouts.absolute] : [handle]
-    return this.redis.evalScript(checkScript, [this.key(user)], args)
+  touch({ user, handle }: IndexEntry, { idle, absolute }: Timeouts): Promise<number | null> {
+    return this.redis.evalScript(touchScript, [this.key(user)], [handle, idle, absolute])
   }
 
   /** Removes the user's oldest entries, of those before `newEntry`. Resolves with how many sessions that ended. */
