@@ -1,5 +1,5 @@
 const request = require('supertest')
-const { LIMIT, startInstance, startProxy, startRedis } = require('../support')
+const { LIMIT, startInstance, startProxy, startRedis, until } = require('../support')
 
 async function start(settings) {
   const proxy = await startProxy(await startRedis())
@@ -41,6 +41,15 @@ test("of parallel requests each gets its own spans, and none gets the others' Re
   const children = requests.map(({ spanId }) => outcomes(spans.filter(({ parentId }) => parentId === spanId)))
   expect(children).toEqual(Array(6).fill(['session.load found']))
   expect(spans.filter(fromIoredis).map(({ name }) => name)).toEqual(['get'])
+})
+
+test("the probes of an outage are in no request's trace", async () => {
+  const { app, proxy, telemetry, cookie } = await start({ instrumented: true })
+  proxy.cut()
+  await app.get('/me').set('Cookie', cookie).expect(503)
+  proxy.restore()
+  await until(() => app.get('/me').set('Cookie', cookie).expect(200))
+  expect((await telemetry()).spans.filter(fromIoredis)).toEqual([])
 })
 
 test('spans and metrics give the outcomes, until it is stopped', async () => {

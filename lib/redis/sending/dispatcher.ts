@@ -9,7 +9,7 @@ import { type Client, describeAddress, isCluster, shardOf } from '../shards/topo
 import { type BreakerContext, CircuitBreaker } from './circuit-breaker'
 import type { Connection } from './connection'
 
-/** A batch serves many requests. Without a context of its own, a tracer would put it in the trace of the first. */
+/** A batch or a probe serves many requests. Without a context of its own, a tracer would put it in the first one's trace. */
 const outsideRequests = new AsyncResource('express-redis-kit')
 
 /**
@@ -99,7 +99,7 @@ export class Dispatcher {
     const address = shardOf(connection.client, key) || describeAddress(connection.client)
     if (!isOutage(cause)) return isReply(cause) ? refusedError(cause) : unavailableError(address, cause)
     const reason = credentialsOf(this.parent).connectError?.(this.timeout) ?? connection.connectError ?? cause
-    return this.breaker.open(connection, key, unavailableError(address, reason))
+    return outsideRequests.runInAsyncScope(() => this.breaker.open(connection, key, unavailableError(address, reason)))
   }
 }
 
