@@ -185,6 +185,15 @@ test('the 11th link names the limit and the wait', async () => {
   await sees('#link-note.bad', /10 sign-in links an hour for this email.*Try again in (59|60) minutes/)
 })
 
+test('a sign-in takes the news of an earlier logout off the page', async () => {
+  await signIn()
+  await press('Get a sign-in link')
+  await press('Log out everywhere')
+  await sees('#logout-result.good', /has ended/)
+  await press('Open it here')
+  await isEmpty('#logout-result')
+})
+
 test('a link that has expired is taken off the page', async () => {
   await press('Get a sign-in link')
   await sql.query('UPDATE school.links SET expires = now()')

@@ -53,13 +53,13 @@ async function openLink(open) {
   })
   forget()
   show('link-note', 'That link is used. Each device needs its own.')
+  show('logout-result', '')
   await refreshSessions()
 }
 
 onUse('sign-in', 'link-note', 'No new link.', async () => {
   const { body } = await call('/magic-link', { email: byId('email').value })
   setLink(body.link)
-  show('logout-result', '')
 })
 onUse('open-here', 'link-note', 'The sign-in failed.', () => openLink(call))
 onUse('open-on-phone', 'link-note', 'The sign-in failed.', () => openLink(onPhone))
