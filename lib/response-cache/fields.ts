@@ -3,7 +3,9 @@ import { parseDictionary } from 'structured-headers'
 import { parseList } from '../http/headers'
 
 /** Each directive's argument by its name in lower case. A directive without one has ''. */
-export type Directives = Map<string, string>
+export type Directives = ReadonlyMap<string, string>
+
+const NO_DIRECTIVES: Directives = new Map()
 
 /** RFC 9111, section 1.2.2. */
 export const MAX_SECONDS = 2 ** 31
@@ -23,21 +25,22 @@ const DATE_FORMS = [
 
 /** Of two directives with the same name, the first counts (RFC 9111, sections 5.2 and 4.2.1). */
 export function parseCacheControl(value: unknown): Directives {
-  if (!value) return new Map()
+  if (!value) return NO_DIRECTIVES
   const matches = [...String(value).toLowerCase().matchAll(DIRECTIVE)]
   return new Map(matches.reverse().map(([, name = '', quoted, unquoted]) => [name, quoted ?? unquoted ?? '']))
 }
 
 /** A targeted field is a Structured Fields Dictionary. An empty or invalid one counts as absent (RFC 9213, section 2.1). */
 export function parseTargeted(value: unknown): Directives | undefined {
+  if (value === undefined) return undefined
   let dictionary: ReturnType<typeof parseDictionary>
   try {
-    dictionary = parseDictionary(String(value ?? '').trim())
+    dictionary = parseDictionary(String(value).trim())
   } catch {
     return undefined
   }
   if (dictionary.size === 0) return undefined
-  const directives: Directives = new Map()
+  const directives = new Map<string, string>()
   for (const [name, [item]] of dictionary) {
     // A value of the wrong type is not coerced, and `?0` turns a directive off.
     if (TAKES_SECONDS.includes(name)) {

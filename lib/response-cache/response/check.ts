@@ -51,7 +51,7 @@ export class ResponseCheck {
       return notStorable('too-large')
     }
     const { lifetime, shared } = storability
-    const head = { ...diff.getChanges(), ...this.#describeVariant(vary), shared, age: this.#age }
+    const head = Object.assign(diff.getChanges(), this.#describeVariant(vary), { shared, age: this.#age })
     // Node would give each hit a new Date, and the response would look younger than it is (RFC 9110, section 6.6.1).
     if (res.sendDate && !res.hasHeader('Date')) head.set.push(['Date', new Date().toUTCString()])
     const lateTags = config.store.tagKeys(parseList(res.getHeader('Cache-Tag')))
@@ -63,12 +63,10 @@ export class ResponseCheck {
     const { head } = metadata
     const storability = this.#checkSharing(head.status, late.findReasonNotToStore())
     if (!storability.storable) return storability
-    const variant = this.#describeVariant([...head.vary, ...late.getVary()])
+    const { vary, variant } = this.#describeVariant(head.vary.concat(late.getVary()))
     const shared = head.shared && storability.shared
-    return {
-      storable: true,
-      metadata: { ...metadata, lifetime: storability.lifetime, head: { ...head, ...variant, shared } },
-    }
+    const { lifetime } = storability
+    return { storable: true, metadata: { ...metadata, lifetime, head: { ...head, vary, variant, shared } } }
   }
 
   #checkSharing(status: number, reasonNotToStore: string | undefined): Storability {

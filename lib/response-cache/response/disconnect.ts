@@ -32,7 +32,7 @@ export class DisconnectWatch {
   #wasSilent = false
   #stopped = false
   readonly #transport: Duplex | undefined
-  readonly #earlierListeners: Set<unknown>
+  readonly #earlierListeners: unknown[]
   readonly #http2Session: { destroyed: boolean } | undefined
 
   /** `giveUp` is called when no complete response can be expected any more. */
@@ -48,7 +48,7 @@ export class DisconnectWatch {
     })
     res.req.prependListener('aborted', this.#onDisconnect)
     this.#transport?.prependListener('close', this.#onClose)
-    this.#earlierListeners = new Set(this.#getListeners().map(([, , listener]) => listener))
+    this.#earlierListeners = this.#getListeners().map((each) => each[2])
   }
 
   noteWrite(): void {
@@ -82,7 +82,7 @@ export class DisconnectWatch {
   #continueWithoutClient(): void {
     this.clientLeft = true
     this.#loadTimer = setTimeout(this.giveUp, this.config.loadTimeout).unref()
-    const listeners = this.#getListeners().filter(([, , listener]) => !this.#earlierListeners.has(listener))
+    const listeners = this.#getListeners().filter(([, , listener]) => !this.#earlierListeners.includes(listener))
     // `pipe` and `pipeline` stop when the response closes, so they hear of that only once the load has ended.
     if (this.#source) this.#withheld = listeners.filter(([emitter]) => emitter === this.res)
     for (const [emitter, event, listener] of this.#withheld) emitter.off(event, listener)
@@ -135,15 +135,15 @@ export class DisconnectWatch {
   /** The listeners that would hear of a disconnect. An HTTP/2 response emits 'finish' for it. */
   #getListeners(): Listener[] {
     const { res } = this
-    const events: [EventEmitter | undefined, string][] = [
-      [res, 'finish'],
-      [res, 'close'],
-      [res.req, 'aborted'],
-      [res.req, 'close'],
-      [this.#transport, 'close'],
-    ]
-    return events.flatMap(([emitter, event]) =>
-      (emitter?.rawListeners(event) ?? []).map((listener) => [emitter, event, listener] as Listener),
-    )
+    const listeners: Listener[] = []
+    const add = (emitter: EventEmitter, event: string) => {
+      for (const listener of emitter.rawListeners(event)) listeners.push([emitter, event, listener as () => void])
+    }
+    add(res, 'finish')
+    add(res, 'close')
+    add(res.req, 'aborted')
+    add(res.req, 'close')
+    if (this.#transport) add(this.#transport, 'close')
+    return listeners
   }
 }

@@ -45,7 +45,8 @@ export class LateHeaders {
 }
 
 export function getCookies(res: Response): string[] {
-  return [res.getHeader('Set-Cookie') ?? []].flat().map(String)
+  const cookies = res.getHeader('set-cookie') ?? []
+  return Array.isArray(cookies) ? cookies.map(String) : [String(cookies)]
 }
 
 export function parseVary(res: Response): string[] {

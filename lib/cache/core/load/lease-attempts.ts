@@ -101,7 +101,7 @@ export class LeaseAttempts {
     const lease = new Lease(this.reader.redis, target.keys)
     try {
       const [result, tagVersions] = await Promise.all([lease.acquire(entryVersion), this.#readTagVersions(target)])
-      if (result.status === 'acquired') return { ...result, lease, tagVersions }
+      if (result.status === 'acquired') return { status: 'acquired', lease, tagVersions, load: undefined }
       return result.status === 'held' ? { ...result, currentVersions: tagVersions } : result
     } catch (error) {
       releaseAfterFailure(lease)
@@ -113,7 +113,7 @@ export class LeaseAttempts {
   #readTagVersions({ keys, tags: knownTags, mayAddTags }: LoadTarget): Promise<TagVersions> {
     const { tags } = this.reader
     const forLateTags = mayAddTags ? [tags.log.epoch, ...this.reader.getPrefetchTags(keys.entry)] : []
-    return tags.ensureVersions(new Set([tags.clearTagFor(keys.entry), ...knownTags, ...forLateTags]))
+    return tags.ensureVersions([tags.clearTagFor(keys.entry)].concat(knownTags, forLateTags))
   }
 
   /** An attempt that was made for another caller may have read other tags. */

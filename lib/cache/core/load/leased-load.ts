@@ -77,8 +77,11 @@ export class LeasedLoad implements RunningLoad {
     const { redis, tags } = this.reader
     const { keys } = this.request
     this.reader.setPrefetchTags(keys.entry, result.lateTags)
-    const named = new Set([...this.request.tags, ...result.lateTags])
-    const versions = new Map([...this.tagVersions].filter(([tag]) => named.has(tag) || tags.clearTags.includes(tag)))
+    const named = new Set(this.request.tags.concat(result.lateTags))
+    const versions: TagVersions = new Map()
+    this.tagVersions.forEach((version, tag) => {
+      if (named.has(tag) || tags.clearTags.includes(tag)) versions.set(tag, version)
+    })
 
     const unreadTags = this.unreadTags(result)
     if (unreadTags.length > 0) {
@@ -94,7 +97,7 @@ export class LeasedLoad implements RunningLoad {
   /** Keeps the tags from expiring, and frees the lease for another load once the result could no longer be valid. */
   async #onRenewal(isHeld: boolean): Promise<void> {
     const { tags } = this.reader
-    if (!isHeld || tags.anyInvalidated(this.tagVersions, await tags.ensureVersions(this.tagVersions.keys())))
+    if (!isHeld || tags.anyInvalidated(this.tagVersions, await tags.ensureVersions([...this.tagVersions.keys()])))
       await this.lease.release()
   }
 

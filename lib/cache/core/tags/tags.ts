@@ -97,15 +97,15 @@ export class Tags {
   }
 
   /** Returns the tags' current versions. It creates missing tags, and renews those that are about to expire. */
-  ensureVersions(tags: Iterable<string>): Promise<TagVersions> {
-    return collectVersions([...tags], (tag) => this.#versionCalls.share(tag, () => this.#ensureVersion(tag)))
+  ensureVersions(tags: string[]): Promise<TagVersions> {
+    return collectVersions(tags, (tag) => this.#versionCalls.share(tag, () => this.#ensureVersion(tag)))
   }
 
   /**
    * Makes the tags outlive an entry, and returns their current versions. It adds a margin, because each write to a tag
    * drops it from every local tier.
    */
-  async extendTtl(tags: string[], entryTtlMs: number): Promise<TagVersions> {
+  extendTtl(tags: string[], entryTtlMs: number): Promise<TagVersions> {
     const { redis } = this
     const minTtlMs = entryTtlMs + redis.timeout
     const newTtlMs = Math.ceil(entryTtlMs * 1.25) + LOAD_TAG_TTL_MS + redis.timeout
@@ -121,12 +121,14 @@ export class Tags {
 
   /** Whether a tag that is in both maps has changed its version. The epoch is ignored: unrelated tags change it too. */
   anyInvalidated(earlier: TagVersions, later: TagVersions): boolean {
-    const { epoch } = this.log
-    return [...later].some(([tag, version]) => tag !== epoch && earlier.has(tag) && earlier.get(tag) !== version)
+    for (const tag of later.keys())
+      if (tag !== this.log.epoch && earlier.has(tag) && earlier.get(tag) !== later.get(tag)) return true
+    return false
   }
 
   async remove(tags: string[]): Promise<void> {
-    await mapInChunks(tags, (tag) => unlink(this.redis, tag).finally(() => this.#expiries.delete(tag)))
+    for (const chunk of toChunks(tags))
+      await Promise.all(chunk.map((tag) => unlink(this.redis, tag).finally(() => this.#expiries.delete(tag))))
   }
 
   async #ensureVersion(tag: string): Promise<string> {
@@ -174,13 +176,18 @@ export class Tags {
 }
 
 async function collectVersions(tags: string[], getVersion: (tag: string) => Promise<string>): Promise<TagVersions> {
-  const versions = await mapInChunks(tags, getVersion)
-  return new Map(tags.map((tag, index) => [tag, versions[index] as string]))
+  const versions: TagVersions = new Map()
+  for (const chunk of toChunks(tags)) {
+    const replies = await Promise.all(chunk.map(getVersion))
+    for (let index = 0; index < chunk.length; index++) versions.set(chunk[index] as string, replies[index] as string)
+  }
+  return versions
 }
 
-async function mapInChunks<Result>(tags: string[], call: (tag: string) => Promise<Result>): Promise<Result[]> {
-  const results: Result[] = []
-  for (let start = 0; start < tags.length; start += MAX_TAGS_PER_ROUND_TRIP)
-    results.push(...(await Promise.all(tags.slice(start, start + MAX_TAGS_PER_ROUND_TRIP).map(call))))
-  return results
+function toChunks(tags: string[]): string[][] {
+  if (tags.length <= MAX_TAGS_PER_ROUND_TRIP) return [tags]
+  const count = Math.ceil(tags.length / MAX_TAGS_PER_ROUND_TRIP)
+  return Array.from({ length: count }, (_, at) =>
+    tags.slice(at * MAX_TAGS_PER_ROUND_TRIP, (at + 1) * MAX_TAGS_PER_ROUND_TRIP),
+  )
 }
