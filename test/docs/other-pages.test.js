@@ -22,6 +22,11 @@ describe('testing your app', () => {
     expect(response.body.userId).toBe(42)
   })
 
+  test('test a cached page', async () => {
+    const { second } = await run('Test a cached page', { redis: world.redis, app: express(), handler })
+    expect(second.headers['cache-status']).toContain('; hit')
+  })
+
   test('test an outage', async () => {
     const { testRedis, during, after } = await run('Test an outage', { app: express().set('env', 'test'), handler })
     await testRedis.stop()
