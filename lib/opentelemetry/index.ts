@@ -1,5 +1,7 @@
+import { AsyncLocalStorage } from 'node:async_hooks'
 import { subscribe, unsubscribe } from 'node:diagnostics_channel'
-import { type Attributes, context, createContextKey, metrics, SpanStatusCode, trace } from '@opentelemetry/api'
+import { type Attributes, context, metrics, type ObservableResult, SpanStatusCode, trace } from '@opentelemetry/api'
+import { Pipeline } from '../redis/pipeline'
 import { KitError } from '../shared/errors'
 import type { KitEvents } from '../shared/events'
 import { performance } from '../shared/timers'
@@ -8,8 +10,11 @@ import { setObserver, type TracedOperation } from '../shared/tracing'
 const SCOPE = 'express-redis-kit'
 const DURATION_BUCKETS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10]
 
-/** The context's entry for the innermost operation of the kit: the results of its cache lookups so far. */
-const LOOKUPS = createContextKey(`${SCOPE} lookups`)
+/**
+ * The results of the cache lookups of the kit's innermost operation. OpenTelemetry's context cannot carry them, because
+ * it works only in an app that has set up tracing.
+ */
+const lookupsOfOperation = new AsyncLocalStorage<Set<string>>()
 
 type Listeners = { [Name in keyof KitEvents]?: (message: KitEvents[Name]) => void }
 
@@ -26,13 +31,22 @@ export function instrument(): () => void {
   stopRunning?.()
   const listeners = Object.entries(countEvents()) as [string, (message: unknown) => void][]
   for (const [name, listener] of listeners) subscribe(name, listener)
+  const openBreakers = metrics
+    .getMeter(SCOPE)
+    .createObservableUpDownCounter('erk.redis.open_breakers', { description: 'Outages that go on now' })
+  openBreakers.addCallback(observeOutages)
   setObserver(createObserver())
   const stop = () => {
     for (const [name, listener] of listeners) unsubscribe(name, listener)
+    openBreakers.removeCallback(observeOutages)
     if (stopRunning === stop) setObserver(undefined)
   }
   stopRunning = stop
   return stop
+}
+
+function observeOutages(result: ObservableResult): void {
+  result.observe(Pipeline.all().reduce((sum, { outageCount }) => sum + outageCount, 0))
 }
 
 function createObserver() {
@@ -49,7 +63,9 @@ function createObserver() {
     const lookups = new Set<string>()
     const attributes: Attributes = { 'erk.operation': name }
     try {
-      const result = await context.with(trace.setSpan(context.active(), span).setValue(LOOKUPS, lookups), work)
+      const result = await context.with(trace.setSpan(context.active(), span), () =>
+        lookupsOfOperation.run(lookups, work),
+      )
       attributes['erk.outcome'] = outcome?.(result) ?? (lookups.size > 1 ? 'mixed' : ([...lookups][0] ?? 'ok'))
       return result
     } catch (error) {
@@ -72,12 +88,10 @@ function countEvents(): Listeners {
   const denials = counter('erk.rate_limit.denials', 'Requests that a limit denied')
   const revocations = counter('erk.session.revocations', 'Logouts')
   const outages = counter('erk.redis.outages', 'Outages of Redis that have begun')
-  const openBreakers = meter.createUpDownCounter('erk.redis.open_breakers', { description: 'Outages that go on now' })
 
   function countLookup(cache: 'data' | 'response', outcome: string): void {
     lookups.add(1, { 'erk.cache': cache, 'erk.outcome': outcome })
-    const ofOperation = context.active().getValue(LOOKUPS) as Set<string> | undefined
-    ofOperation?.add(outcome)
+    lookupsOfOperation.getStore()?.add(outcome)
   }
 
   return {
@@ -88,10 +102,6 @@ function countEvents(): Listeners {
     'express-redis-kit:rate-limit:denied': ({ limiter, limit, dryRun }) =>
       denials.add(1, { 'erk.limiter': limiter, 'erk.limit': limit, 'erk.dry_run': dryRun }),
     'express-redis-kit:session:revoked': ({ reason }) => revocations.add(1, { 'erk.reason': reason }),
-    'express-redis-kit:redis:outage': () => {
-      outages.add(1)
-      openBreakers.add(1)
-    },
-    'express-redis-kit:redis:recovery': () => openBreakers.add(-1),
+    'express-redis-kit:redis:outage': () => outages.add(1),
   }
 }

@@ -12,7 +12,7 @@ import {
   type PendingCall,
   sizeOf,
 } from './batch'
-import { isClosed } from './client/ioredis-fixes'
+import { isClosed, whenClosed } from './client/ioredis-fixes'
 import { closedError, crossShardError } from './errors'
 import { firstHashTag } from './keys'
 import type { BreakerContext } from './sending/circuit-breaker'
@@ -32,6 +32,7 @@ export interface Scope {
 }
 
 const pipelines = new WeakMap<Client, Pipeline>()
+const openPipelines = new Set<Pipeline>()
 
 /** Collects the calls of one turn of the event loop into batches, for all the parts that were given the same client. */
 export class Pipeline implements BreakerContext {
@@ -53,6 +54,11 @@ export class Pipeline implements BreakerContext {
     return known && (isClosed(parent) || !isClosed(known.main.client)) ? known : new Pipeline(parent)
   }
 
+  /** The pipelines of all the clients that the app has not closed. */
+  static all(): Pipeline[] {
+    return [...openPipelines].filter(({ parent }) => !isClosed(parent))
+  }
+
   /** Resolves when no call is waiting to be sent or answered. */
   static async drain(parent: Client): Promise<void> {
     const pipeline = pipelines.get(parent)
@@ -64,6 +70,8 @@ export class Pipeline implements BreakerContext {
     this.connections = [this.main]
     this.main.client.on('ready', () => this.#detectSharding())
     pipelines.set(parent, this)
+    openPipelines.add(this)
+    whenClosed(this.main.client, () => openPipelines.delete(this))
   }
 
   /** Does ahead of time what the first call of a part would otherwise wait for. */
@@ -107,10 +115,9 @@ export class Pipeline implements BreakerContext {
     })
   }
 
-  /** Whether every connection is ready, and no circuit breaker is open. */
-  get isInService(): boolean {
-    const isReady = this.connections.every(({ client }) => client.status === 'ready')
-    return isReady && ![...this.#dispatchers.values()].some(({ breaker }) => breaker.isOpen)
+  /** How many outages the circuit breakers know of now. */
+  get outageCount(): number {
+    return [...this.#dispatchers.values()].reduce((sum, { breaker }) => sum + breaker.outageCount, 0)
   }
 
   beforeFlush(listener: () => void): void {

@@ -61,17 +61,20 @@ export async function startTestRedis(options?: TestRedisOptions): Promise<TestRe
     tls,
   } = parseUrl(named || `${server?.path}`, 'The test Redis')
   const proxy = new CuttableProxy(path ? { path } : { host, port })
-  const url = new URL(`${tls ? 'rediss' : 'redis'}://127.0.0.1:${await proxy.listen()}/${db || ''}`)
+  const proxyPort = await proxy.listen()
+  const url = new URL(`${tls ? 'rediss' : 'redis'}://127.0.0.1:${proxyPort}/${db || ''}`)
   Object.assign(url, { username: encodeURIComponent(username ?? ''), password: encodeURIComponent(password ?? '') })
 
   const keyPrefix = named ? `test:${randomUUID()}:` : ''
   const redis = createRedis(url.href, { keyPrefix, tls: tls && (isIP(host) ? { host } : { servername: host }) })
   const pipeline = Pipeline.of(redis)
   pipeline.openBulk()
+  /** The app may make clients of its own from `url`. */
+  const getPipelines = () => Pipeline.all().filter(({ parent }) => (parent as RedisClient).options.port === proxyPort)
 
   async function restore(): Promise<void> {
     proxy.isCut = false
-    for (let waitedMs = 0; redis.status !== 'ready' || !pipeline.isInService; waitedMs += 5) {
+    for (let waitedMs = 0; !getPipelines().every(isInService); waitedMs += 5) {
       if (waitedMs > MAX_CONNECT_MS) {
         const reason = pipeline.main.connectError?.message ?? 'no answer'
         throw new KitError(
@@ -86,7 +89,7 @@ export async function startTestRedis(options?: TestRedisOptions): Promise<TestRe
   async function cut(): Promise<void> {
     proxy.cut()
     // Once the kit has seen its sockets close, no call can be lost halfway.
-    while (pipeline.isInService) await sleep(1)
+    while (getPipelines().some((each) => each.main.client.status === 'ready' && isInService(each))) await sleep(1)
   }
 
   async function reset(): Promise<void> {
@@ -113,6 +116,12 @@ export async function startTestRedis(options?: TestRedisOptions): Promise<TestRe
     return stopping
   }
   return { redis, url: url.href, keyPrefix, reset, cut, restore, stop }
+}
+
+/** A client with `lazyConnect` has the status 'wait' until its first command. */
+function isInService({ parent, connections, outageCount }: Pipeline): boolean {
+  const clients = [parent, ...connections.map(({ client }) => client)]
+  return outageCount === 0 && clients.every(({ status }) => status === 'ready' || status === 'wait')
 }
 
 /** ioredis adds `keyPrefix` to the keys of UNLINK, but not to the pattern of SCAN. */

@@ -7,11 +7,10 @@ const { atEnd } = require('./cleanup')
 
 const checkout = path.join(__dirname, '..', '..')
 
-// npm passes its own project's place down in the environment.
-const env = Object.fromEntries(Object.entries(process.env).filter(([name]) => name !== 'npm_config_local_prefix'))
-
 /** Resolves with what the program printed. */
 async function run(cwd, program, ...args) {
+  // npm passes its own project's place down in the environment.
+  const { npm_config_local_prefix: _, ...env } = process.env
   try {
     return (await promisify(execFile)(program, args, { cwd, env })).stdout
   } catch (error) {

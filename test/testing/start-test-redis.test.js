@@ -5,7 +5,15 @@ const path = require('node:path')
 const { promisify } = require('node:util')
 const express = require('express')
 const request = require('supertest')
-const { createCache, createLimiter, KitError, rateLimit, responseCache, session } = require('express-redis-kit')
+const {
+  createCache,
+  createLimiter,
+  createRedis,
+  KitError,
+  rateLimit,
+  responseCache,
+  session,
+} = require('express-redis-kit')
 const { signIn } = require('express-redis-kit/testing')
 const support = require('../support')
 
@@ -60,6 +68,24 @@ describe.each([
     await restore()
     await request(app).get('/').set(ada).expect(200, { user: 'ada' })
   })
+
+  test.each([false, true])(
+    "cut and restore wait for the app's own client too (lazyConnect: %s)",
+    async (lazyConnect) => {
+      const { url, keyPrefix, cut, restore } = await open()
+      // It comes back much later than the test's own client.
+      const own = createRedis(url, { keyPrefix, lazyConnect, retryStrategy: () => 400 })
+      support.atEnd(() => own.disconnect())
+      const { app, sessions } = appOn(own)
+      await cut()
+      await restore()
+      const ada = await signIn(sessions, { userId: 'ada' })
+      await cut()
+      await request(app).get('/').set(ada).expect(503)
+      await restore()
+      await request(app).get('/').set(ada).expect(200, { user: 'ada' })
+    },
+  )
 })
 
 test("in a named Redis, tests see and delete neither each other's keys nor anybody else's", async () => {
@@ -162,7 +188,7 @@ describe("under jest's fake timers", () => {
 
   test('a test Redis starts, is cut, comes back and stops, and no fake timer opens its client again', async () => {
     jest.useFakeTimers()
-    const { redis, cut, reset, stop } = await start()
+    const { redis, cut, reset, stop } = await startTestRedis()
     const limiter = createLimiter({ redis, name: 'jobs', limit: 1, window: '1h', onOutage: 'deny', onError() {} })
     await cut()
     expect((await limiter.consume('a')).allowed).toBe(false)

@@ -38,13 +38,13 @@ export class CircuitBreaker {
     readonly timeout: number,
   ) {}
 
-  get isOpen(): boolean {
-    return this.#outages.size > 0
+  get outageCount(): number {
+    return this.#outages.size
   }
 
   /** The error for a call that must not be sent now. */
   errorFor(connection: Connection, key: string): KitError | undefined {
-    if (!this.isOpen) return undefined
+    if (this.#outages.size === 0) return undefined
     const outage = this.#outages.get(shardOf(connection.client, key))
     return outage && this.#affectedBy(outage).includes(connection) ? outage.error : undefined
   }
@@ -81,10 +81,13 @@ export class CircuitBreaker {
 
   async #hasRecovered(key: string, outage: Outage): Promise<boolean> {
     const { connection } = outage
+    // Only an answer within `timeout` ends the outage. The probe waits longer, to tell a slow socket from a dead one.
     const probe = connection.probe(key, this.context.maxSilenceMs)
     const [answer, inTime] = await Promise.allSettled([probe, withDeadline(this.timeout, () => probe.catch(() => {}))])
+    // If the main connection has failed as well in the meantime, it needs a probe of its own.
+    const isSameConnection = connection === outage.connection
     if (answer.status === 'fulfilled' || !isOutage(answer.reason))
-      return inTime.status === 'fulfilled' && connection === outage.connection
+      return inTime.status === 'fulfilled' && isSameConnection
 
     // A socket may be dead without having closed, lead to a master that a failover has made a replica, or need a new login.
     const isUseless = answer.reason instanceof Timeout || /READONLY|^NOAUTH/.test(answer.reason.message)
