@@ -1,5 +1,5 @@
 import { type ServerResponse, STATUS_CODES } from 'node:http'
-import { override, replace, type Undo } from './override'
+import { override, overrideWithValue, type Undo } from './override'
 import { adapterWouldReturnEarly, getHttp2Stream, getTransport } from './runtime'
 
 /** The responses whose `write` other middleware had wrapped before the kit did. */
@@ -53,8 +53,9 @@ export class SentState {
     const { res } = this
     const stream = getHttp2Stream(res)
     // Node's `headersSent`, `setHeader` and the rest all read this one field, so they answer and throw as usual.
-    if (!res.headersSent) this.#undos.push(replace(stream ?? res, stream ? 'headersSent' : '_header', true))
-    if (!stream && !res.statusMessage) this.#undos.push(replace(res, 'statusMessage', STATUS_CODES[`${this.status}`]))
+    if (!res.headersSent) this.#undos.push(overrideWithValue(stream ?? res, stream ? 'headersSent' : '_header', true))
+    if (!stream && !res.statusMessage)
+      this.#undos.push(overrideWithValue(res, 'statusMessage', STATUS_CODES[`${this.status}`]))
   }
 
   #showEnded(): void {
@@ -66,11 +67,11 @@ export class SentState {
     const { res } = this
     if (res[name]) return
     this.#undos.push(
-      getTransport(res) ? replace(res, name, true) : override(res, name, () => !adapterWouldReturnEarly(res)),
+      getTransport(res) ? overrideWithValue(res, name, true) : override(res, name, () => !adapterWouldReturnEarly(res)),
     )
   }
 
-  /** Node may set `destroyed` itself in the meantime, so `replace` would put back a wrong value. */
+  /** Node may set `destroyed` itself in the meantime, so `overrideWithValue` would put back a wrong value. */
   #showDestroyed(): void {
     if (!getHttp2Stream(this.res)) this.#undos.push(override(this.res, 'destroyed', () => true))
   }
@@ -89,7 +90,7 @@ export class SentState {
       this.putOff(() => res.destroy(error))
       return res
     }
-    this.#undos.push(replace(res, 'destroy', destroyResponse))
+    this.#undos.push(overrideWithValue(res, 'destroy', destroyResponse))
 
     // A pipelined response has no socket until its turn comes.
     const transport = res.socket && getTransport(res)
@@ -101,6 +102,6 @@ export class SentState {
       this.putOff(() => transport.destroy())
       return transport
     }
-    this.#undos.push(replace(transport, 'destroy', destroyTransport))
+    this.#undos.push(overrideWithValue(transport, 'destroy', destroyTransport))
   }
 }

@@ -62,6 +62,7 @@ export function defineScript<Reply>(body: string, options: ScriptOptions = {}): 
     while argsDone < #ARGV do
       local callCount, keyCount = tonumber(ARGV[argsDone + 1]), tonumber(ARGV[argsDone + 2])
       local lastShared = argsDone + 3 + tonumber(ARGV[argsDone + 3]) - distinct
+      -- The first places of args are filled with the values before the shared ones, and each call overwrites them.
       local keys, args = {}, { unpack(ARGV, argsDone + 4 - distinct, lastShared) }
       argsDone = lastShared
       for index = callsDone + 1, callsDone + callCount do

@@ -12,7 +12,8 @@ import { ProgressMonitor, trafficOf } from './progress'
 /** Arguments of this size take long enough to send that other calls should not queue behind them. */
 export const LARGE_BYTES = 16_384
 
-const MAX_CONNECT_ATTEMPTS = 3
+/** An attempt fails if the client cannot connect, or if the connection drops under a batch that may be sent again. */
+const MAX_ATTEMPTS = 3
 const RETRY_DELAY_MS = 20
 /**
  * ioredis shows no progress while it looks for the masters of a Cluster or Sentinel. So that gets a fixed time, when
@@ -98,7 +99,7 @@ export class Connection {
       })
       if (batch.bytes >= LARGE_BYTES) this.#heartbeat(batch.key, deadline, () => command).catch(() => {})
 
-      for (let failedConnects = 0; ; await sleep(RETRY_DELAY_MS)) {
+      for (let failedAttempts = 0; ; await sleep(RETRY_DELAY_MS)) {
         try {
           const replies = await batch.operation.execute(batch.calls, send)
           if (command?.socket) {
@@ -117,7 +118,7 @@ export class Connection {
               throw new SlotMoving('its slot is being moved')
           } else if (isReply(error)) throw error
           else if (command?.socket && !batch.operation.idempotent) throw new LostReply('the connection dropped')
-          else if (++failedConnects === MAX_CONNECT_ATTEMPTS) throw error
+          else if (++failedAttempts === MAX_ATTEMPTS) throw error
         }
       }
     })

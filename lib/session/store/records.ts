@@ -22,8 +22,8 @@ import { sameTimeouts, type Timeouts, TTL_AFTER_TOUCH_LUA } from './timeouts'
  *     {"userId":42}
  *
  * The two timeouts are blank if they are the app's. The `b` is there only if the cookie may be unsigned, and the index
- * entry only if a user is signed in. The scripts take `createdAt` from Redis's clock, and call all that follows it the
- * "tail".
+ * entry only if a user is signed in. The record of a replaced id has its state in that place: see replacement.ts. The
+ * scripts take `createdAt` from Redis's clock, and call all that follows it the "tail".
  */
 const HEADER = /^\d+,(\d*),(\d*),(b?)(\[".+",".+"\])?$/s
 
@@ -50,6 +50,7 @@ const setup = RECORDS_LUA
 const readScript = defineBatchScript<string | null>(
   `${RECORDS_LUA}
   local KEYS, ARGV, replies, callsDone = KEYS, ARGV, {}, 0
+  -- Each series of calls takes six places in ARGV: its three counts, and the three arguments.
   for first = 1, #ARGV, 6 do
     local lastCall = callsDone + tonumber(ARGV[first])
     local appIdle, appAbsolute, touch = ARGV[first + 3], ARGV[first + 4], ARGV[first + 5] == '1'
@@ -61,6 +62,7 @@ const readScript = defineBatchScript<string | null>(
       if type(record) == 'table' then
         if string.find(record.err, 'WRONGTYPE') then record = '' end
       elseif record and not (appAbsolute == '0' and string.find(record, '^%d+,,,')) then
+        -- The session has timeouts of its own or an absolute one, so its TTL may need correcting, or may have run out.
         local ttl = recordTtl(record, appIdleMs, appAbsolute)
         if ttl and (ttl <= 0 or (touch and ttl ~= appIdleMs)) then
           local reply = redis.pcall('PEXPIRE', key, int(ttl))

@@ -1,4 +1,4 @@
-import { LRUCache } from 'lru-cache'
+import { createLru } from '../../../shared/maps'
 import { performance } from '../../../shared/timers'
 import { type CacheEntry, type ReadResult, totalLifetimeMs } from '../entry'
 
@@ -21,7 +21,7 @@ const ABSENT: KnownEntry = { version: '', usableUntil: 0, expiresAt: 0 }
  * script call or a round trip, and changes no result.
  */
 export class MissPredictor {
-  readonly #known = new LRUCache<string, KnownEntry>({ maxSize: MAX_KNOWN_KEYS, sizeCalculation: () => 1 })
+  readonly #known = createLru<KnownEntry>(MAX_KNOWN_KEYS)
   /** A moving average over the reads of keys that were not known. */
   #missRatio = LIKELY
 

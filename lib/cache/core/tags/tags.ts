@@ -1,8 +1,8 @@
-import { LRUCache } from 'lru-cache'
 import type { ScopedClient } from '../../../redis/scoped-client'
 import { defineScript } from '../../../redis/script'
 import { SharedCalls } from '../../../redis/shared-calls'
 import type { KitError } from '../../../shared/errors'
+import { createLru } from '../../../shared/maps'
 import { performance } from '../../../shared/timers'
 import { KIND, newToken, type TagVersions } from '../entry'
 import { defineMaxmemoryScript, isOutOfMemory } from '../maxmemory'
@@ -77,10 +77,7 @@ export class Tags {
   readonly #versionCalls: SharedCalls<string>
   readonly #ttlCalls: SharedCalls<string>
   /** The earliest time at which a tag's version can expire. A tag that is known to last needs no script. */
-  readonly #expiries = new LRUCache<string, { version: string; expiresAt: number }>({
-    maxSize: MAX_KNOWN_EXPIRIES,
-    sizeCalculation: () => 1,
-  })
+  readonly #expiries = createLru<{ version: string; expiresAt: number }>(MAX_KNOWN_EXPIRIES)
   /** When each of the tags that this cache created in a full Redis expires, oldest first. */
   readonly #pastMaxmemory: number[] = []
 
