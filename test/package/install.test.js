@@ -3,7 +3,7 @@ const fs = require('node:fs')
 const path = require('node:path')
 const manifest = require('../../package.json')
 const { freePort } = require('../../scripts/servers')
-const { atEnd, checkout, copyOfCheckout, emptyFolder, env, run, startRedis, until } = require('../support')
+const { atEnd, checkout, copyOfCheckout, emptyFolder, run, startRedis, until } = require('../support')
 
 jest.setTimeout(240_000)
 
@@ -27,7 +27,11 @@ async function expectQuickStartToServe(project) {
   const [, quickStart] = fs.readFileSync(path.join(checkout, 'README.md'), 'utf8').match(/^```js\n(.*?)^```/ms)
   fs.writeFileSync(path.join(project, 'app.mjs'), quickStart)
   const settings = { REDIS_URL: (await startRedis()).url, PORT: await freePort(), SESSION_SECRET: 'a'.repeat(32) }
-  const app = spawn(process.execPath, ['app.mjs'], { cwd: project, env: { ...env, ...settings }, stdio: 'inherit' })
+  const app = spawn(process.execPath, ['app.mjs'], {
+    cwd: project,
+    env: { ...process.env, ...settings },
+    stdio: 'inherit',
+  })
   atEnd(() => app.kill())
   const get = (route, headers) => fetch(`http://127.0.0.1:${settings.PORT}${route}`, { headers })
 

@@ -7,7 +7,6 @@ const {
   connect,
   copyOfCheckout,
   emptyFolder,
-  env,
   openPool,
   run,
   startPostgres,
@@ -22,7 +21,7 @@ function start(cwd, settings) {
   const child = spawn(process.execPath, ['scripts/start.js'], {
     cwd,
     detached: true,
-    env: { ...env, PORT: '0', ...settings },
+    env: { ...process.env, PORT: '0', ...settings },
   })
   const demo = { child, output: '', closed: once(child, 'close') }
   for (const stream of [child.stdout, child.stderr])

@@ -9,10 +9,8 @@ const checkout = path.join(__dirname, '..', '..')
 
 /** Resolves with what the program printed. */
 async function run(cwd, program, ...args) {
-  // npm passes its own project's place down in the environment.
-  const { npm_config_local_prefix: _, ...env } = process.env
   try {
-    return (await promisify(execFile)(program, args, { cwd, env })).stdout
+    return (await promisify(execFile)(program, args, { cwd, env: process.env })).stdout
   } catch (error) {
     throw new Error(`${error.message}${error.stdout}`)
   }
@@ -42,4 +40,4 @@ async function copyOfCheckout(...borrowed) {
   return copy
 }
 
-module.exports = { checkout, copyOfCheckout, emptyFolder, env, run }
+module.exports = { checkout, copyOfCheckout, emptyFolder, run }

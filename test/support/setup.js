@@ -9,6 +9,9 @@ const { stopServers } = require('../../scripts/servers')
 for (const name of Object.keys(process.env))
   if (/^((TEST_)?REDIS_URL|DATABASE_URL|PG[A-Z]+)$/.test(name)) delete process.env[name]
 
+// npm passes its own project's place down in the environment.
+delete process.env.npm_config_local_prefix
+
 // startTestRedis takes the first server on the PATH, which must be the matrix's, or the one that `npm test` found.
 // A folder with only a link keeps the server's neighbours, such as openssl, from hiding other programs.
 const folder = emptyFolder()
