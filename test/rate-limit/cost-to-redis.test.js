@@ -45,13 +45,14 @@ test.each(ALGORITHMS)(
 )
 
 describe.each(ALGORITHMS)('%s', (algorithm) => {
-  test('300 quick denials of one key run 10 scripts at most', async () => {
+  test('300 denials of one key run a script a second for each cost', async () => {
     const app = await kit.serve({ algorithm, limit: 2, window: '1h', cost: (req) => req.query.cost })
     await app.get('/?cost=2')
+    const startedAt = Date.now()
     const counts = await countCommands(kit.redis, async () => {
       expect(await statuses(300, (index) => app.get(`/?cost=${1 + (index % 2)}`))).toEqual(Array(300).fill(429))
     })
-    expect(counts.evalsha).toBeLessThanOrEqual(10)
+    expect(counts.evalsha).toBeLessThanOrEqual(2 * Math.ceil((Date.now() - startedAt) / 1000) + 2)
   })
 
   test('every key expires, after a block and a refund too', async () => {

@@ -54,8 +54,8 @@ test('a logout that comes after the lock of a stalled move has lapsed is final',
   const stalled = await startApp(await connect(proxy.url), { prefix: app.prefix })
   const held = proxy.hold('requests')
   const moving = source.moveAll(stalled.sessions)
-  await until(() => held.length)
   const key = `sess:${browser.id}`
+  await until(async () => held.length && (await redis.get(key)).startsWith('!'))
   await redis.set(key, (await redis.get(key)).replace(/^!\d+!/, '!1!'), 'KEEPTTL')
   await app.sessions.logoutAll(1)
   proxy.restore()

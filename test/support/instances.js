@@ -19,6 +19,8 @@ async function startInstance(createApp, settings = {}) {
     process.on('disconnect', () => process.exit())
     Promise.resolve((${createApp})(${JSON.stringify(settings)})).then((app) => {
       const server = app.listen(0, '127.0.0.1', () => process.send(server.address().port))
+      // A request fails if it is sent just as the server closes the idle connection.
+      server.keepAliveTimeout = 0
     })`
   const child = spawn(process.execPath, ['-e', program], { cwd: __dirname, stdio: ['ignore', 1, 2, 'ipc'] })
   const exited = once(child, 'exit')
