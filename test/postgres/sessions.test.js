@@ -100,6 +100,8 @@ describe("connect-pg-simple's table", () => {
     const app = await startApp(redis, { migrateFrom: source('move') })
     const proxy = await startProxy(server)
     const stalled = await startApp(await connect(proxy.url), { prefix: app.prefix })
+    // The first request that is held must be the move's, and not one with which the kit connects.
+    await stalled.sessions.list('nobody')
     const held = proxy.hold('requests')
     const moving = source('move').moveAll(stalled.sessions)
     await until(() => held.length)

@@ -52,10 +52,12 @@ test('a logout that comes after the lock of a stalled move has lapsed is final',
   const app = await startApp(redis, { migrateFrom: source })
   const proxy = await startProxy(server)
   const stalled = await startApp(await connect(proxy.url), { prefix: app.prefix })
+  // The first request that is held must be the move's, and not one with which the kit connects.
+  await stalled.sessions.list('nobody')
   const held = proxy.hold('requests')
   const moving = source.moveAll(stalled.sessions)
   const key = `sess:${browser.id}`
-  await until(async () => held.length && (await redis.get(key)).startsWith('!'))
+  await until(() => held.length)
   await redis.set(key, (await redis.get(key)).replace(/^!\d+!/, '!1!'), 'KEEPTTL')
   await app.sessions.logoutAll(1)
   proxy.restore()

@@ -146,6 +146,8 @@ function migrationSuite(setUp) {
       const proxy = await startProxy(place.server)
       const slow = await start('move', {}, await connect(proxy.url))
       const browser = await signIn(old, 1)
+      // The first request that is held must be the move's, and not one with which the kit connects.
+      await slow.sessions.list('nobody')
       const held = proxy.hold('requests')
       const moving = place.source('move').moveAll(slow.sessions)
       await until(() => held.length)
