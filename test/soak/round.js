@@ -97,7 +97,8 @@ async function runRound(deployment, event) {
   const { losesData, killsInstance } = event ?? {}
   const { slowMoves } = world
   const survivors = instances.map(({ child }) => child.pid)
-  return { operations, reports, pauses, outages, starved, slowMoves, losesData, killsInstance, survivors, recoveryMs }
+  const facts = { isCluster: nodes.length > 1, losesData, killsInstance, survivors, recoveryMs }
+  return { operations, reports, pauses, outages, starved, slowMoves, ...facts }
 }
 
 module.exports = { CLIENTS_PER_GROUP, inService, RECOVERY_MS, runRound, takeReports }

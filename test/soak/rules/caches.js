@@ -48,6 +48,15 @@ function endsTwoLoads(invalidation, gets) {
   return invalidation.means === 'tag' && new Set(running.map(({ body }) => body.load)).size > 1
 }
 
+/**
+ * `clear()` deletes its 64 tags one by one. An entry whose slot has moved is loaded again with the tag of its new shard,
+ * so a `clear()` that has deleted the old tag can go on to end that load too.
+ */
+function endsEntryAndLoad(invalidation, gets) {
+  const isOwnLoad = (get) => Math.max(get.start, invalidation.start) <= get.body.began
+  return invalidation.means === 'clear' && gets.some((get) => isOwnLoad(get) && overlap(get, invalidation))
+}
+
 function* oneLoadPerColdKey(history) {
   if (!isUndisturbed(history)) return
   // A call on the invalidation log fails in a slow move of its slot, and a load with late tags is then not stored.
@@ -59,7 +68,9 @@ function* oneLoadPerColdKey(history) {
     const reasons = invalidations.filter((one) => overlap(one, inUse))
     const loaded = gets.filter(({ body }) => body.load && body.ttlMs !== 0)
     const loads = [...new Map(loaded.map((get) => [get.body.load, get])).values()]
-    const twice = hasLateTags ? reasons.filter((one) => endsTwoLoads(one, loaded)) : []
+    const twice = reasons.filter(
+      (one) => (hasLateTags && endsTwoLoads(one, loaded)) || (history.isCluster && endsEntryAndLoad(one, loaded)),
+    )
     if (loads.length > 1 + reasons.length + twice.length)
       yield [`${loads.length} loads of one key`, ...reasons, ...loads]
   }

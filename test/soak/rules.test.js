@@ -1,0 +1,31 @@
+const { oneLoadPerColdKey } = require('./rules/caches')
+
+/** A get that ran its own load. */
+const load = (kind, start, end) => {
+  const body = { key: 'k', load: `at ${start}`, began: start + 1 }
+  return { type: 'get', kind, key: 'k', start, end, status: 200, body }
+}
+
+function breaksRule4({ kind, means, isCluster }, ...spans) {
+  const invalidation = { type: 'invalidate', kind, key: 'k', means, start: 100, end: 200, status: 200 }
+  const operations = [invalidation, ...spans.map((span) => load(kind, ...span))]
+  return [...oneLoadPerColdKey({ operations, isCluster, reports: [], slowMoves: [] })].length > 0
+}
+
+describe('an invalidation in several steps excuses one more load, if a load ran between its steps', () => {
+  test('clear() on Cluster', () => {
+    const clear = { kind: 'value', means: 'clear', isCluster: true }
+    expect(breaksRule4(clear, [0, 10], [150, 210], [300, 310])).toBe(false)
+    expect(breaksRule4(clear, [0, 10], [150, 210], [160, 210], [300, 310])).toBe(true)
+    expect(breaksRule4(clear, [0, 10], [250, 260], [300, 310])).toBe(true)
+    expect(breaksRule4({ ...clear, isCluster: false }, [0, 10], [150, 210], [300, 310])).toBe(true)
+  })
+
+  test('invalidateTags() of a late tag', () => {
+    const byTag = { kind: 'late', means: 'tag' }
+    expect(breaksRule4(byTag, [90, 120], [150, 210], [300, 310])).toBe(false)
+    expect(breaksRule4(byTag, [90, 120], [150, 210], [160, 210], [300, 310])).toBe(true)
+    expect(breaksRule4(byTag, [0, 10], [150, 210], [300, 310])).toBe(true)
+    expect(breaksRule4({ ...byTag, kind: 'value' }, [90, 120], [150, 210], [300, 310])).toBe(true)
+  })
+})
