@@ -101,7 +101,7 @@ export class LeaseAttempts {
     const lease = new Lease(this.reader.redis, target.keys)
     try {
       const [result, tagVersions] = await Promise.all([lease.acquire(entryVersion), this.#readTagVersions(target)])
-      if (result.status === 'acquired') return { status: 'acquired', lease, tagVersions, load: undefined }
+      if (result.status === 'acquired') return { status: 'acquired', lease, tagVersions }
       return result.status === 'held' ? { ...result, currentVersions: tagVersions } : result
     } catch (error) {
       releaseAfterFailure(lease)

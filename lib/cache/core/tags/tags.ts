@@ -182,9 +182,8 @@ async function collectVersions(tags: string[], getVersion: (tag: string) => Prom
 }
 
 function toChunks(tags: string[]): string[][] {
-  if (tags.length <= MAX_TAGS_PER_ROUND_TRIP) return [tags]
-  const count = Math.ceil(tags.length / MAX_TAGS_PER_ROUND_TRIP)
-  return Array.from({ length: count }, (_, at) =>
-    tags.slice(at * MAX_TAGS_PER_ROUND_TRIP, (at + 1) * MAX_TAGS_PER_ROUND_TRIP),
-  )
+  const chunks: string[][] = []
+  for (let start = 0; start < tags.length; start += MAX_TAGS_PER_ROUND_TRIP)
+    chunks.push(tags.slice(start, start + MAX_TAGS_PER_ROUND_TRIP))
+  return chunks
 }
