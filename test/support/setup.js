@@ -1,3 +1,4 @@
+const diagnostics = require('node:diagnostics_channel')
 const fs = require('node:fs')
 const path = require('node:path')
 const { find } = require('../../scripts/binaries')
@@ -18,7 +19,17 @@ const folder = emptyFolder()
 fs.symlinkSync(path.resolve(process.env.REDIS_SERVER ?? find('redis-server')), path.join(folder, 'redis-server'))
 process.env.PATH = folder + path.delimiter + process.env.PATH
 
+// Channels belong to the process, so what the demo or an example subscribes to would outlast its test file.
+const { subscribe } = diagnostics
+const subscriptions = []
+diagnostics.subscribe = (...subscription) => {
+  subscriptions.push(subscription)
+  subscribe(...subscription)
+}
+
 afterAll(async () => {
+  diagnostics.subscribe = subscribe
+  for (const subscription of subscriptions) diagnostics.unsubscribe(...subscription)
   await runCleanups()
   await stopServers()
 })
