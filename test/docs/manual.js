@@ -11,6 +11,6 @@ const filesIn = (folder, extension) =>
     .filter((name) => name.endsWith(extension))
     .map((name) => path.join(folder, name))
 
-const pages = ['README.md', 'CONTRIBUTING.md', ...filesIn('docs', '.md')]
+const pages = ['README.md', 'CHANGELOG.md', 'CONTRIBUTING.md', ...filesIn('docs', '.md')]
 
 module.exports = { checkout, filesIn, pages, read }
