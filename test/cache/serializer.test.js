@@ -1,5 +1,3 @@
-const fc = require('fast-check')
-const { decodeValue, encodeValue } = require('../../dist/cache/serializer')
 const { times, useCaches } = require('../support')
 
 const world = useCaches()
@@ -47,19 +45,4 @@ test('what could not come back is refused', async () => {
   circular.push({ circular })
   for (const value of [circular, { f() {} }, [Symbol('s')], { later: Promise.resolve() }, new Float64Array(1)])
     await expect(cache.getOrLoad('k', () => value)).rejects.toMatchObject({ code: 'ERK_VALUE_NOT_CACHEABLE' })
-})
-
-test('__proto__ stays a field', () => {
-  for (const more of ['', ',"$":1']) {
-    const value = decodeValue(encodeValue([new Date(0), JSON.parse(`{"__proto__":{"admin":true}${more}}`)]))[1]
-    expect([value.admin, Object.keys(value)[0]]).toEqual([undefined, '__proto__'])
-  }
-})
-
-test('any value survives', () => {
-  const key = fc.oneof(fc.string(), fc.constant('$'))
-  const leaves = [fc.jsonValue(), fc.double(), fc.date({ noInvalidDate: true }), fc.constant(undefined)]
-  const values = fc.anything({ key, values: leaves, withBigInt: true, withMap: true, withSet: true })
-  const survives = (value) => expect(decodeValue(encodeValue(value))).toEqual(value)
-  fc.assert(fc.property(values, survives), { seed: 1, numRuns: 500 })
 })

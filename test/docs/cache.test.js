@@ -103,8 +103,7 @@ test('Caching class instances', async () => {
   for (const { product } of [miss, hit]) expect([product.name, product.url]).toEqual(['Light', '/products/7'])
   expect(shop.findProduct).toHaveBeenCalledTimes(1)
   expect((await run('Caching class instances', { id: 9 })).product).toBeNull()
-  const copy = await cache.getOrLoad('instance', () => hit.product)
-  expect([copy.name, copy.url]).toEqual(['Light', undefined])
+  await expect(cache.getOrLoad('instance', () => hit.product)).rejects.toThrow('an instance of Product')
 })
 
 test('Serving an old value during a reload', async () => {
