@@ -1,4 +1,3 @@
-import ms from 'ms'
 import { type CommonOptions, commonOptions } from '../redis/scoped-client'
 import { KitError } from '../shared/errors'
 import {
@@ -13,6 +12,7 @@ import {
   optional,
   parseOptions,
   type Settings,
+  toMilliseconds,
 } from '../shared/validate'
 
 const MIB = 2 ** 20
@@ -130,9 +130,10 @@ function parseTtlOption(value: unknown, name: string): number | ((...args: unkno
   if (typeof value !== 'function') return duration(value, name)
   return (...args) => {
     const given: unknown = value(...args)
-    const span = typeof given === 'string' && given.trim() ? (ms(given.trim() as ms.StringValue) ?? given) : given
+    const label = `What ${name} returns`
+    const span = toMilliseconds(given, label)
     // It is rounded down, so that an entry is never fresh for longer than the function said.
-    return durationOrZero(typeof span === 'number' ? Math.max(0, Math.floor(span)) : span, `What ${name} returns`)
+    return durationOrZero(Number.isNaN(span) ? given : Math.max(0, Math.floor(span)), label)
   }
 }
 

@@ -1,6 +1,6 @@
 import { type CommonOptions, commonOptions, ScopedClient } from '../redis/scoped-client'
 import { defineScript } from '../redis/script'
-import { type Duration, duration, integer, optional, parseOptions, text } from '../shared/validate'
+import { type Duration, duration, integer, optional, parseOptions, storedName } from '../shared/validate'
 import { defineWriteWithTtl, type Label, parseAmount, parseLabel } from './shared'
 
 export interface LeaderboardOptions extends CommonOptions {
@@ -51,7 +51,11 @@ const parseLength = integer(0, 10_000)
  * await board.top(10) // [{ member: '7', score: 120 }, …]
  */
 export function leaderboard(options: LeaderboardOptions): Leaderboard {
-  const settings = parseOptions('leaderboard()', options, { ...commonOptions, name: text, ttl: optional(duration, 0) })
+  const settings = parseOptions('leaderboard()', options, {
+    ...commonOptions,
+    name: storedName,
+    ttl: optional(duration, 0),
+  })
   const redis = new ScopedClient(settings)
   const board = redis.key('lb1', settings.name)
 

@@ -1,6 +1,6 @@
 import { type CommonOptions, commonOptions, ScopedClient } from '../redis/scoped-client'
 import { defineScript } from '../redis/script'
-import { badOption, type Duration, duration, optional, parseOptions, text } from '../shared/validate'
+import { badOption, type Duration, duration, optional, parseOptions, storedName } from '../shared/validate'
 import { defineWriteWithTtl, type Label, parseLabel } from './shared'
 
 export interface UniqueCounterOptions extends CommonOptions {
@@ -39,7 +39,7 @@ const countScript = defineScript<number>(`return redis.call('PFCOUNT', unpack(KE
 export function uniqueCounter(options: UniqueCounterOptions): UniqueCounter {
   const settings = parseOptions('uniqueCounter()', options, {
     ...commonOptions,
-    name: text,
+    name: storedName,
     ttl: optional(duration, 0),
   })
   const redis = new ScopedClient(settings)

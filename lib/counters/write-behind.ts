@@ -2,7 +2,7 @@ import { type CommonOptions, commonOptions, ScopedClient } from '../redis/scoped
 import { withTimeout } from '../shared/async'
 import { KitError } from '../shared/errors'
 import { clearInterval, clearTimeout, setInterval, setTimeout, sleep } from '../shared/timers'
-import { badOption, callable, type Duration, delay, optional, parseOptions, text } from '../shared/validate'
+import { badOption, callable, type Duration, delay, optional, parseOptions, storedName } from '../shared/validate'
 import { LEASE_MS, PendingCounts, type WriteBehindBatch } from './pending-counts'
 import { type Label, parseAmount, parseLabel } from './shared'
 
@@ -55,7 +55,7 @@ type FlushOutcome = 'done' | 'busy'
 export function writeBehind(options: WriteBehindOptions): WriteBehind {
   const settings = parseOptions('writeBehind()', options, {
     ...commonOptions,
-    name: text,
+    name: storedName,
     every: optional(delay, 60_000),
     flush: callable<WriteBehindOptions['flush']>,
     flushTimeout: optional(delay, FLUSH_TIMEOUT_MS),

@@ -2,7 +2,7 @@
 import { parseArgs } from 'node:util'
 import { parseUrl } from '../redis/client/url'
 import { commonOptions } from '../redis/scoped-client'
-import { unquote } from '../shared/validate'
+import { clean } from '../shared/validate'
 import type { Check } from './check'
 import { checkPostgres, checkRedis } from './doctor'
 
@@ -31,19 +31,19 @@ const OPTIONS = {
 async function main(): Promise<[output: string, exitCode: number]> {
   const { values, positionals } = parseArgs({ options: OPTIONS, allowPositionals: true })
   if (values.help) return [USAGE, 0]
-  const [command, givenUrl, ...others] = positionals
+  const [command, givenUrl, ...others] = positionals.map(clean)
   // No message quotes an argument, since it may hold a password.
   if (command !== 'doctor' || others.length > 0) throw new Error('The only command is doctor, with one URL at most')
-  const url = givenUrl?.trim() || process.env.REDIS_URL?.trim()
+  const url = givenUrl || clean(process.env.REDIS_URL ?? '')
   if (!url) throw new Error("Give Redis's URL, or set REDIS_URL")
-  const server = parseUrl(url, givenUrl?.trim() ? 'The URL' : 'REDIS_URL')
+  const server = parseUrl(url, givenUrl ? 'The URL' : 'REDIS_URL')
   const settings = {
     server,
     timeout: commonOptions.timeout(values.timeout, '--timeout'),
     prefix: commonOptions.prefix(values.prefix, '--prefix'),
     hashTag: commonOptions.hashTag(values['hash-tag'], '--hash-tag'),
   }
-  const databaseUrl = unquote(process.env.DATABASE_URL ?? '')
+  const databaseUrl = clean(process.env.DATABASE_URL ?? '')
 
   const found = await Promise.all([checkRedis(settings), databaseUrl ? checkPostgres(databaseUrl) : []])
   const checks = found.flat().map((check) => ({ ...check, detail: hidePassword(check, server.password) }))

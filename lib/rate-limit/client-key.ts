@@ -1,7 +1,7 @@
 import { isIPv4, isIPv6 } from 'node:net'
 import type { Request } from 'express'
 import { IPv6 } from 'ipaddr.js'
-import { badOption, idToString, integer } from '../shared/validate'
+import { badOption, idToString, integer, isWord } from '../shared/validate'
 import type { Validator } from './validations'
 
 /** Captures the address in `1.2.3.4:80`, `[::1]:80`, `[::1]`, and the `::ffff:1.2.3.4` of a dual-stack server. */
@@ -10,7 +10,7 @@ const WRAPPED_ADDRESS = /^(?:::ffff:)?(\d+\.\d+\.\d+\.\d+)(?::\d+)?$|^\[(.+)\](?
 const parsePrefixLength = integer(1, 128)
 
 export function parseSubnet(value: unknown, name: string): number | false {
-  return String(value).trim().toLowerCase() === 'false' ? false : parsePrefixLength(value, name)
+  return value === false || isWord(value, 'false') ? false : parsePrefixLength(value, name)
 }
 
 /** Parses a key that was passed to a method such as `consume` or `resetKey`. */

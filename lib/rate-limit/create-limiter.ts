@@ -4,7 +4,7 @@ import { inspect, parseTargets, reset } from './core/lookup'
 import { isByName, type Plan, parseCost } from './core/policy'
 import { type CheckMode, type Decision, remainingUnits } from './core/quota'
 import { Reservation } from './core/reservation'
-import { CREATE_LIMITER, listDurations, parseLimiterOptions } from './options'
+import { CREATE_LIMITER, parseLimiterOptions } from './options'
 import type { Costs, Keys, Limiter, LimiterOptions, LimitResult } from './types'
 
 /**
@@ -17,7 +17,6 @@ import type { Costs, Keys, Limiter, LimiterOptions, LimitResult } from './types'
 export function createLimiter(options: LimiterOptions): Limiter {
   const settings = parseLimiterOptions(options)
   const limiter = new RateLimiter(CREATE_LIMITER, settings)
-  for (const duration of listDurations(options)) limiter.checkDuration(duration)
   limiter.origin.reportIfInHandler(limiter.report)
 
   // A cost that is one number is for the limits without a `cost` of their own, or for all if each has one.

@@ -1,7 +1,7 @@
 import type { Request, Response } from 'express'
 import type { RateLimiter } from './core/limiter'
 import { costTooHigh, type Plan, type Policy, parseCost, parseLimit } from './core/policy'
-import { parseWindow } from './core/window'
+import { parseWindow, parseWindowMs } from './core/window'
 import { type MiddlewareSettings, parseBurst, RATE_LIMIT } from './options'
 import type { FromRequest } from './types'
 
@@ -25,6 +25,7 @@ export function createMiddlewareLimits(limiter: RateLimiter, settings: Middlewar
     const entry = settings.limits?.[index]
     const { limit, burst, window = settings.window, keyGenerator = settings.keyGenerator } = entry ?? settings
     const cost = entry?.cost ?? settings.cost
+    const parse = [entry?.windowMs, settings.windowMs].includes(window) ? parseWindowMs : parseWindow
     if (typeof cost === 'number') checkFixedCost(policy, cost, typeof burst === 'function')
 
     async function getPlan(req: Request, res: Response): Promise<Plan> {
@@ -33,10 +34,9 @@ export function createMiddlewareLimits(limiter: RateLimiter, settings: Middlewar
       // An unlimited plan need not have a window or a burst.
       if (ownLimit === Infinity) return policy.plan(Infinity)
       const givenWindow = typeof window === 'function' ? await window(req, res) : window
-      limiter.checkDuration(givenWindow)
       return policy.plan(
         ownLimit,
-        policy.window ?? parseWindow(givenWindow, `${name} window`),
+        policy.window ?? parse(givenWindow, `${name} window`),
         typeof burst === 'function' && ownLimit !== 0 ? parseBurst(await burst(req, res), `${name} burst`) : undefined,
       )
     }

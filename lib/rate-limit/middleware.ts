@@ -8,7 +8,7 @@ import { Reservation } from './core/reservation'
 import { createDenialSender, outageError } from './denial'
 import { setHeaders } from './headers'
 import { createMiddlewareLimits } from './middleware-limit'
-import { listDurations, parseMiddlewareOptions, RATE_LIMIT } from './options'
+import { parseMiddlewareOptions, RATE_LIMIT } from './options'
 import { createMiddleware, type Outcome } from './request-handler'
 import { RequestInfo } from './request-info'
 import { Settlement } from './settlement'
@@ -30,7 +30,6 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   const limits = createMiddlewareLimits(limiter, settings)
   const validator = new Validator(RATE_LIMIT, settings.validate, limiter.report, limiter.origin)
   const sendDenial = createDenialSender(settings, options)
-  for (const duration of listDurations(options)) limiter.checkDuration(duration)
   if (settings.refunds) limiter.expectRefunds()
 
   const sharesKey = limits.every(({ keyGenerator }) => keyGenerator === limits[0]?.keyGenerator)

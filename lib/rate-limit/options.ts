@@ -4,21 +4,22 @@ import {
   badOption,
   boolean,
   callable,
-  durationOrZero,
   integer,
   listOf,
   oneOf,
   optional,
   type Parser,
   parseOptions,
+  periodOrZero,
   record,
   type Settings,
+  storedName,
   text,
 } from '../shared/validate'
 import { parseSubnet } from './client-key'
 import { type AlgorithmName, algorithms } from './core/algorithms'
 import { count, MAX_COUNT, parseLimit } from './core/policy'
-import { parseTimeZone, parseWindow } from './core/window'
+import { parseTimeZone, parseWindow, parseWindowMs } from './core/window'
 import type { Draft, FromRequest, LimiterOptions, RateLimitOptions } from './types'
 import { parseValidate } from './validations'
 
@@ -36,12 +37,12 @@ const sharedOptions = { ...commonOptions, onOutage: optional(parseOnOutage) }
 
 /** The options of one limit. They are given at the top level, or in each entry of `limits`. */
 const limitOptions = {
-  name: optional(text),
+  name: optional(storedName),
   algorithm: optional(oneOf(...(Object.keys(algorithms) as AlgorithmName[]))),
   window: optional(parseWindow),
   timeZone: optional(parseTimeZone),
   burst: optional(parseBurst),
-  blockFor: optional(durationOrZero),
+  blockFor: optional(periodOrZero),
   limit: optional(parseLimit),
 }
 
@@ -49,7 +50,7 @@ const requestLimitOptions = {
   ...limitOptions,
   limit: optional(orFunction(parseLimit)),
   window: optional(orFunction(parseWindow)),
-  windowMs: optional(orFunction(parseWindow)),
+  windowMs: optional(orFunction(parseWindowMs)),
   burst: optional(orFunction(parseBurst)),
   cost: optional(orFunction(count)),
   keyGenerator: optional(callable<FromRequest<unknown>>),
@@ -124,13 +125,6 @@ export function parseMiddlewareOptions(options: RateLimitOptions) {
     onError: given.onError ?? given.logger,
     refunds: given.skipSuccessfulRequests || given.skipFailedRequests,
   }
-}
-
-/** The durations in a limiter's options, as they were typed. */
-export function listDurations(
-  options: Pick<RateLimitOptions, 'window' | 'windowMs' | 'blockFor' | 'limits'>,
-): unknown[] {
-  return [options, ...(options.limits ?? [])].flatMap(({ window, windowMs, blockFor }) => [window, windowMs, blockFor])
 }
 
 /** Returns the value of an option that has two names. Giving both is refused, unless they agree. */

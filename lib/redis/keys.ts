@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto'
-import { badOption } from '../shared/validate'
+import { badOption, storedName } from '../shared/validate'
 
 /** Printable ASCII, without the braces and the `#` that separate the parts of a key. */
 const PLAIN = /^[ -"$-z|~]{1,128}$/
@@ -28,6 +28,7 @@ function textInBraces(key: string, open: number): string | undefined {
 
 /** A stray brace would change which part of a key picks its slot. A whole `{tag}` is the user's way to pick one. */
 export function parsePrefix(value: unknown, name: string): string {
-  if (typeof value === 'string' && /^[^{}]*(\{[^{}]+\}[^{}]*)?$/.test(value)) return value.trim()
+  if (typeof value === 'string' && /^[^{}]*(\{[^{}]+\}[^{}]*)?$/.test(value))
+    return value.trim() && storedName(value, name)
   throw badOption(name, 'text with no braces but for one whole {tag}', value)
 }

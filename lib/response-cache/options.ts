@@ -8,18 +8,18 @@ import {
   type Name,
   parseTagsOption,
 } from '../cache/options'
-import { parseList } from '../http/headers'
 import { type CommonOptions, commonOptions, ScopedClient } from '../redis/scoped-client'
 import {
   badOption,
   boolean,
   callable,
   type Duration,
-  listOf,
   oneOf,
   optional,
   parseOptions,
   type Settings,
+  text,
+  wordsOf,
 } from '../shared/validate'
 
 export interface ResponseCacheOptions extends Partial<CommonOptions>, LoadLimits {
@@ -91,7 +91,7 @@ const parsers = {
   key: optional(callable<(req: Request) => unknown>),
   scope: optional(functionOr(oneOf('public'))),
   allowReload: optional(functionOr(boolean), false),
-  targetedHeaders: optional(parseTargetedHeaders, []),
+  targetedHeaders: optional(wordsOf(parseHeaderName), []),
 }
 
 /** The options of one `responseCache()`, checked and with their defaults. */
@@ -135,13 +135,8 @@ function parseCache(value: unknown, name: string) {
   throw badOption(name, 'what createCache() returns')
 }
 
-/** Text is a list with commas, as it comes from an environment variable. */
-function parseTargetedHeaders(value: unknown, name: string): string[] {
-  return listOf(parseHeaderName)(typeof value === 'string' ? parseList(value) : value, name)
-}
-
 function parseHeaderName(value: unknown, name: string): string {
-  const header = typeof value === 'string' ? value.trim().toLowerCase() : ''
+  const header = text(value, name).toLowerCase()
   if (/^[\w!#$%&'*+.^`|~-]+$/.test(header) && header !== 'cache-control') return header
   throw badOption(name, "the name of a header other than Cache-Control, such as 'CDN-Cache-Control'", value)
 }

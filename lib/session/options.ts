@@ -7,13 +7,15 @@ import {
   boolean,
   callable,
   type Duration,
-  duration,
   integer,
+  isWord,
   misplaced,
   oneOf,
   optional,
+  period,
   type Settings,
-  text,
+  storedName,
+  verbatim,
 } from '../shared/validate'
 import { legacyStores, type SessionSource } from './migration/legacy-store'
 import { type FindUserId, findUserId } from './store/user-id'
@@ -116,8 +118,8 @@ export interface SessionOptions extends RedisStoreOptions {
 
 export const storeOptions = {
   ...commonOptions,
-  idleTimeout: optional(duration),
-  absoluteTimeout: optional(duration),
+  idleTimeout: optional(period),
+  absoluteTimeout: optional(period),
   userId: optional(callable<FindUserId>, findUserId),
   maxPerUser: optional(integer(1)),
   maxSize: optional(integer(2), 1 << 20),
@@ -134,11 +136,11 @@ export const sessionOptions = {
   maxAge: misplaced('given inside cookie, or as idleTimeout'),
   ttl: misplaced('given as idleTimeout'),
   ...storeOptions,
-  secret: optional(parseSecrets),
-  name: optional(text),
-  key: optional(text),
+  secret: optional(parseSecretOption),
+  name: optional(storedName),
+  key: optional(storedName),
   // `parseCookieOption` parses this one later, because it needs the cookie's name.
-  cookie: (value: unknown) => (typeof value === 'string' && value.trim().toLowerCase() === 'false' ? false : value),
+  cookie: (value: unknown) => (isWord(value, 'false') ? false : value),
   bearer: optional(boolean, false),
   passive: optional(callable<(req: Request) => unknown>),
   genid: optional(callable<(req: Request) => unknown>),
@@ -152,7 +154,14 @@ export const sessionOptions = {
 export type StoreSettings = Settings<typeof storeOptions>
 export type SessionSettings = Settings<typeof sessionOptions>
 
-/** Unlike other text options, a secret is not trimmed, because the cookies that it signed would no longer verify. */
+const exactSecret = verbatim('pass Buffer.from(secret), which verifies the cookies that it has signed')
+
+function parseSecretOption(value: unknown, name: string): [CipherKey, ...CipherKey[]] {
+  const secrets = parseSecrets(value, name)
+  for (const secret of secrets) if (typeof secret === 'string') exactSecret(secret, name)
+  return secrets
+}
+
 export function parseSecrets(value: unknown, name: string): [CipherKey, ...CipherKey[]] {
   const secrets: unknown[] = Array.isArray(value) ? [...value] : [value]
   const isKey = (key: unknown): key is CipherKey =>

@@ -1,6 +1,5 @@
 /** The `code` of a KitError. The manual's page of errors explains each. A later release may add more. */
 export type ErrorCode =
-  | 'ERK_AMBIGUOUS_DURATION'
   | 'ERK_BAD_KEY'
   | 'ERK_BAD_OPTION'
   | 'ERK_BAD_SESSION_DATA'

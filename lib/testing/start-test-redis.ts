@@ -7,7 +7,7 @@ import { parseUrl } from '../redis/client/url'
 import { Pipeline } from '../redis/pipeline'
 import { KitError } from '../shared/errors'
 import { sleep } from '../shared/timers'
-import { optional, parseOptions, text } from '../shared/validate'
+import { clean, isBlank, optional, parseOptions, text } from '../shared/validate'
 import { CuttableProxy } from './proxy'
 import { startServer } from './server'
 
@@ -47,9 +47,9 @@ export interface TestRedis {
  */
 export async function startTestRedis(options?: TestRedisOptions): Promise<TestRedis> {
   const settings = parseOptions('startTestRedis()', options, {
-    url: optional((url, name) => url !== '' && text(url, name)),
+    url: optional((url, name) => !isBlank(url) && text(url, name)),
   })
-  const named = settings.url || process.env.TEST_REDIS_URL?.trim()
+  const named = settings.url || clean(process.env.TEST_REDIS_URL ?? '')
   const server = named ? undefined : await startServer()
   const {
     path,

@@ -31,7 +31,7 @@ describe.each(ALGORITHMS)('%s', (algorithm) => {
   })
 
   test('waiting for retryAfterMs is enough, also when a remembered denial gave it', async () => {
-    const limiter = limiterOf({ limit: 2, window: 300 })
+    const limiter = limiterOf({ limit: 2, window: '300ms' })
     const denied = async () => {
       const result = await limiter.consume('a', 2)
       return !result.allowed && result
@@ -125,7 +125,7 @@ describe('several limits', () => {
 
 describe('blockFor', () => {
   test('outlasts the window, is not prolonged, and ends with a reset', async () => {
-    const [limiter, other] = [1, 2].map(() => kit.limiter({ name: 'b', limit: 1, window: 200, blockFor: '1h' }))
+    const [limiter, other] = [1, 2].map(() => kit.limiter({ name: 'b', limit: 1, window: '200ms', blockFor: '1h' }))
     await until(async () => !(await limiter.consume('a')).allowed)
     await until(async () => (await kit.redis.dbsize()) === 1)
     const result = await other.consume('a')
@@ -137,7 +137,7 @@ describe('blockFor', () => {
   })
 
   test('ends by itself', async () => {
-    const limiter = kit.limiter({ limit: 1, window: 100, blockFor: 300 })
+    const limiter = kit.limiter({ limit: 1, window: '100ms', blockFor: '300ms' })
     await until(async () => !(await limiter.consume('a')).allowed)
     expect(await until(async () => (await limiter.consume('a')).allowed)).toBe(true)
   })

@@ -149,7 +149,7 @@ describe('several limits', () => {
 })
 
 test('a name stays text in a header, and a short window counts as a second', async () => {
-  const app = await kit.serve({ window: 100, standardHeaders: 'draft-8', identifier: () => 'a"\\\r\né' })
+  const app = await kit.serve({ window: '100ms', standardHeaders: 'draft-8', identifier: () => 'a"\\\r\né' })
   expect((await app.get('/')).headers['ratelimit-policy']).toBe('"a\\"\\\\%0D%0A%C3%A9";q=5;w=1')
 })
 

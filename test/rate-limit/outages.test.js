@@ -60,7 +60,7 @@ describe('the local bucket', () => {
   })
 
   test('starts a block, which outlasts the window', async () => {
-    const limiter = kit.limiter((await silenced({ window: 50, blockFor: '1h' })).options)
+    const limiter = kit.limiter((await silenced({ window: '50ms', blockFor: '1h' })).options)
     await until(async () => !(await limiter.consume('a', 2)).allowed)
     await sleep(100)
     expect(await limiter.consume('a')).toMatchObject({ allowed: false, remaining: 0 })
@@ -85,7 +85,7 @@ describe('the local bucket', () => {
   })
 
   test('refills', async () => {
-    const limiter = kit.limiter((await silenced({ window: 200 })).options)
+    const limiter = kit.limiter((await silenced({ window: '200ms' })).options)
     await until(async () => !(await limiter.consume('a', 2)).allowed)
     expect(await until(async () => (await limiter.consume('a', 2)).allowed)).toBe(true)
   })

@@ -42,14 +42,6 @@ describe('calendar windows', () => {
     expect(Math.abs(headers['retry-after'] - (nextMonth - today) / 1000)).toBeLessThan(20)
     expect(headers.ratelimit).toContain('"1-in-calendar-month";r=0')
   })
-
-  test("'1M' is a minute, with one warning for each limiter", async () => {
-    expect((await kit.limiter({ limit: 1, window: '1M' }).consume('a')).resetMs).toBe(60_000)
-    const app = await kit.serve({ window: () => '1M' })
-    await repeat(2, () => app.get('/'))
-    kit.limiter({ limit: 1, window: '1m' })
-    expect(kit.codes()).toEqual(['ERK_AMBIGUOUS_DURATION', 'ERK_AMBIGUOUS_DURATION'])
-  })
 })
 
 describe('plans', () => {

@@ -68,7 +68,7 @@ describe.each([
   })
 
   test('an idle session ends, whatever its cookie says, and leaves the list', async () => {
-    const app = await start(redis, { idleTimeout: 200, cookie: { maxAge: 10 * MINUTE } })
+    const app = await start(redis, { idleTimeout: '200ms', cookie: { maxAge: 10 * MINUTE } })
     const browser = await signIn(app, 1)
     await until(async () => !(await redis.exists(sessionKey(app, browser))))
     await until(async () => (await app.sessions.list(1)).length === 0)

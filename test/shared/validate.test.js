@@ -1,4 +1,14 @@
-const { boolean, delay, duration, integer, oneOf, optional, parseOptions } = require('../../dist/shared/validate')
+const {
+  boolean,
+  delay,
+  duration,
+  integer,
+  oneOf,
+  optional,
+  parseOptions,
+  text,
+  wordsOf,
+} = require('../../dist/shared/validate')
 
 const readers = {
   wait: optional(duration),
@@ -6,6 +16,7 @@ const readers = {
   count: optional(integer(0)),
   flag: optional(boolean),
   kind: optional(oneOf('sliding-log', 'token-bucket')),
+  list: optional(wordsOf(text)),
 }
 const read = (options) => parseOptions('part()', options, readers)
 
@@ -20,8 +31,18 @@ test.each([
   ['kind', ' Sliding_Log ', 'sliding-log'],
   ['kind', 'tokenBucket', 'token-bucket'],
   ['count', null, undefined],
+  ['count', '“100”', 100],
+  ['count', '10_000', 10_000],
+  ['count', '1.048576e+06', 1_048_576],
+  ['wait', '3.6e+06', 3_600_000],
+  ['wait', '" 500MS "', 500],
+  ['list', '"a, b"\r', ['a', 'b']],
+  ['list', '"a","b",', ['a', 'b']],
+  ['list', 'a;b\r\nc', ['a', 'b', 'c']],
+  ['list', ['"a"', 'b\r'], ['a', 'b']],
+  ['list', '""', []],
 ])('%s: %j is %j', (name, typed, clean) => {
-  expect(read({ [name]: typed })[name]).toBe(clean)
+  expect(read({ [name]: typed })[name]).toEqual(clean)
 })
 
 test.each([
@@ -29,6 +50,11 @@ test.each([
   ['wait', 'soon'],
   ['wait', '1,5s'],
   ['wait', '-1s'],
+  ['wait', '60.000'],
+  ['wait', '1h30m'],
+  ['wait', '"3 M"'],
+  ['count', '"100'],
+  ['count', '100 # a minute'],
   ['wait', 0],
   ['wait', Number.NaN],
   ['wait', Number.POSITIVE_INFINITY],
@@ -43,7 +69,11 @@ test.each([
   expect(() => read({ [name]: typed })).toThrow(`part() option ${name} must be`)
 })
 
+test.each(['', '\r', '""'])('%j is named as an empty variable, and gets no default', (blank) => {
+  for (const name of ['wait', 'count', 'flag', 'kind']) expect(() => read({ [name]: blank })).toThrow('variable empty')
+})
+
 test('an unknown option is refused, with the nearest known one or with all', () => {
   expect(() => read({ cuont: 1 })).toThrow('part() has no option cuont. Did you mean count?')
-  expect(() => read({ whatever: 1 })).toThrow('It takes wait, pause, count, flag, kind.')
+  expect(() => read({ whatever: 1 })).toThrow('It takes wait, pause, count, flag, kind, list.')
 })

@@ -7,7 +7,7 @@ import {
   optional,
   parseOptions,
   type Settings,
-  text,
+  storedName,
 } from '../../shared/validate'
 import { parseLimit } from '../core/policy'
 import { orFromRequest, parseOnOutage, requestOptions } from '../options'
@@ -19,7 +19,7 @@ export const CREATE_SEMAPHORE = 'createSemaphore()'
 
 const slotOptions = {
   ...commonOptions,
-  name: optional(text),
+  name: optional(storedName),
   wait: optional(durationOrZero, 0),
   maxQueue: optional(integer(0, 10_000), 100),
   maxHold: optional(delay, 15 * 60_000),

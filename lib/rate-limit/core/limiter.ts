@@ -1,6 +1,6 @@
 import { firstHashTag } from '../../redis/keys'
 import { type commonOptions, ScopedClient } from '../../redis/scoped-client'
-import { KitError } from '../../shared/errors'
+import type { KitError } from '../../shared/errors'
 import { publisher } from '../../shared/events'
 import { getOrAdd } from '../../shared/maps'
 import { performance } from '../../shared/timers'
@@ -26,7 +26,6 @@ import { adjustCount } from './redis/calls'
 import { KeyLayout } from './redis/key-layout'
 import { PlanRecords } from './redis/plan-records'
 import { RedisQuotas } from './redis/redis-quotas'
-import { looksLikeMonths } from './window'
 
 interface RateLimiterSettings extends Settings<typeof commonOptions>, PolicySettings {
   onOutage?: 'local' | 'allow' | 'deny'
@@ -135,13 +134,6 @@ export class RateLimiter {
   async reset(quotas: Quota[]): Promise<void> {
     for (const quota of quotas) this.#memoryQuotas.reset(quota)
     await this.redisQuotas.reset(quotas).finally(this.#forgetDenials)
-  }
-
-  /** Warns once of a duration such as `'1M'`. */
-  checkDuration(value: unknown): void {
-    if (!looksLikeMonths(value)) return
-    const message = `${this.apiName} takes '${value}' as minutes. Write a small m for minutes, or 'calendar-month' or '30d' for a month`
-    this.#reportOnce(new KitError('ERK_AMBIGUOUS_DURATION', message))
   }
 
   hasLimit(name: string): boolean {

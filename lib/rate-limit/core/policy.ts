@@ -1,6 +1,6 @@
 import { KitError } from '../../shared/errors'
 import { getOrAdd } from '../../shared/maps'
-import { badOption, integer } from '../../shared/validate'
+import { badOption, integer, isWord } from '../../shared/validate'
 import { type AlgorithmName, algorithms } from './algorithms'
 import { type CalendarUnit, CalendarWindow, type Window, type WindowSetting } from './window'
 
@@ -13,8 +13,7 @@ export const count = integer(0, MAX_COUNT)
 
 /** A count, or Infinity for no limit. */
 export function parseLimit(value: unknown, name: string): number {
-  const isText = typeof value === 'string'
-  return value === Infinity || (isText && value.trim().toLowerCase() === 'infinity') ? Infinity : count(value, name)
+  return value === Infinity || isWord(value, 'infinity') ? Infinity : count(value, name)
 }
 
 type PerRequest = (...args: never[]) => unknown

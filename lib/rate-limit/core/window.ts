@@ -1,4 +1,4 @@
-import { badOption, duration, oneOf, text } from '../../shared/validate'
+import { badOption, duration, oneOf, period, text } from '../../shared/validate'
 
 export type CalendarUnit = 'calendar-day' | 'calendar-month'
 
@@ -20,6 +20,11 @@ const MAX_PERIOD_MS = 33 * 86_400_000
 const parseCalendarUnit = oneOf('calendar-day', 'calendar-month')
 
 export function parseWindow(value: unknown, name: string): WindowSetting {
+  return /calendar/i.test(String(value)) ? parseCalendarUnit(value, name) : period(value, name)
+}
+
+/** `windowMs` has its unit in its name, so a small number is not ambiguous. */
+export function parseWindowMs(value: unknown, name: string): WindowSetting {
   return /calendar/i.test(String(value)) ? parseCalendarUnit(value, name) : duration(value, name)
 }
 
@@ -31,11 +36,6 @@ export function parseTimeZone(value: unknown, name: string): string {
     throw badOption(name, `a time zone such as 'Europe/Paris'`, value)
   }
   return timeZone
-}
-
-/** Whether a duration is written like `'1M'`, which means minutes but may be meant as months. */
-export function looksLikeMonths(value: unknown): value is string {
-  return typeof value === 'string' && /\d\s*M\s*$/.test(value)
 }
 
 /**

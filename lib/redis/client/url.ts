@@ -1,10 +1,10 @@
 import type { RedisOptions } from 'ioredis'
-import { badOption, unquote } from '../../shared/validate'
+import { badOption, clean } from '../../shared/validate'
 
 /** Parses `redis[s]://user:password@host:port/db`, `host:port` or a socket's path. No error quotes it, since it may hold a password. */
 export function parseUrl(value: string, name: string): RedisOptions {
   const refuse = (fault: string) => badOption(name, `like redis://user:password@host:6379/0, but ${fault}`)
-  const address = unquote(value)
+  const address = clean(value)
   if (address.startsWith('/')) return { path: address }
 
   const text = /^[a-z][\w+]*:\//i.test(address) ? address : `redis://${address}`

@@ -4,25 +4,26 @@ import {
   badOption,
   boolean,
   callable,
-  duration,
+  isBlank,
+  isWord,
   oneOf,
   optional,
   type Parser,
   parseOptions,
+  period,
   text,
 } from '../../shared/validate'
 import { assertValidCookie, type CookieAttributes } from './cookie'
 
-const isAuto = (value: unknown) => typeof value === 'string' && value.trim().toLowerCase() === 'auto'
 const parseSameSite = oneOf('lax', 'strict', 'none', 'auto', 'true', 'false')
 
 /** express-session apps write `false` for "no expiry", and leave a domain blank for "none". */
 function unlessBlank<Value>(parse: Parser<Value>): Parser<Value | undefined> {
-  return (value, name) => (value == null || value === false || value === '' ? undefined : parse(value, name))
+  return (value, name) => (value == null || value === false || isBlank(value) ? undefined : parse(value, name))
 }
 
 const cookieOptions = {
-  maxAge: unlessBlank(duration),
+  maxAge: unlessBlank(period),
   expires: unlessBlank((value, name) => {
     const time = typeof value === 'object' ? Number(value) : Number.NaN
     if (Number.isFinite(time)) return time
@@ -31,7 +32,7 @@ const cookieOptions = {
   domain: unlessBlank(text),
   path: optional(text, '/'),
   httpOnly: optional(boolean, true),
-  secure: optional((value, name) => (isAuto(value) ? ('auto' as const) : boolean(value, name))),
+  secure: optional((value, name) => (isWord(value, 'auto') ? ('auto' as const) : boolean(value, name))),
   sameSite: optional((value, name) => {
     const word = parseSameSite(typeof value === 'boolean' ? String(value) : value, name)
     return word === 'true' || word === 'false' ? word === 'true' : word

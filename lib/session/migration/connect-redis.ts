@@ -3,7 +3,7 @@ import { type CommonOptions, commonOptions, ScopedClient } from '../../redis/sco
 import { defineScript, type Script } from '../../redis/script'
 import { KitError } from '../../shared/errors'
 import { sleep } from '../../shared/timers'
-import { oneOf, optional, parseOptions, text } from '../../shared/validate'
+import { oneOf, optional, parseOptions, storedName } from '../../shared/validate'
 import type { Data } from '../data'
 import type { LegacySession, LegacyStore, MoveCallbacks, Phase, SessionSource } from './legacy-store'
 import { createSessionSource } from './move-all'
@@ -21,7 +21,7 @@ export interface ConnectRedisSessionsOptions extends Pick<CommonOptions, 'redis'
 const sourceOptions = {
   redis: commonOptions.redis,
   timeout: commonOptions.timeout,
-  prefix: optional(text, 'sess:'),
+  prefix: optional(storedName, 'sess:'),
   phase: oneOf('prepare', 'move'),
 }
 
