@@ -6,8 +6,10 @@ const path = require('node:path')
 const checkout = path.join(__dirname, '..')
 const builds = path.join(checkout, 'build', 'commits')
 
-/** The release whose programs and stored data every later version must keep working. */
-const RELEASE = '2ec2df9ecf0a4fcc008af9380586795b8ef6cd34'
+/** The last release. Programs that follow its docs keep working, and the data that it stored opens. */
+const RELEASE = '6ef52a7100beb52fc63f8959e4c1532de05ab3c6'
+/** The first release, whose stored data opens too. */
+const FIRST_RELEASE = '2ec2df9ecf0a4fcc008af9380586795b8ef6cd34'
 
 /** Returns what the command printed. @param {string} cwd @param {string[]} command */
 function run(cwd, [program = '', ...args]) {
@@ -48,7 +50,8 @@ function buildCommit(commit) {
 
   // Several processes may build at once. Each has a folder of its own, and the first to rename it wins.
   fs.mkdirSync(builds, { recursive: true })
-  const unfinished = fs.mkdtempSync(path.join(builds, 'unfinished-'))
+  // npm takes a prefix behind a symbolic link for a linked package.
+  const unfinished = fs.mkdtempSync(path.join(fs.realpathSync(builds), 'unfinished-'))
   try {
     build(hash, unfinished)
     fs.renameSync(unfinished, folder)
@@ -59,4 +62,4 @@ function buildCommit(commit) {
   return folder
 }
 
-module.exports = { buildCommit, RELEASE }
+module.exports = { buildCommit, FIRST_RELEASE, RELEASE }

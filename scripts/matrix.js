@@ -2,7 +2,7 @@
 const fs = require('node:fs')
 const path = require('node:path')
 const { fromCondaForge } = require('./binaries')
-const { buildCommit, RELEASE } = require('./commits')
+const { buildCommit, FIRST_RELEASE, RELEASE } = require('./commits')
 const { main, run, setUp } = require('./set-up')
 
 /** @type {Record<string, { node: string, server: string, packages: string[], skipped?: string[] }>} */
@@ -28,8 +28,8 @@ main(async () => {
   if (unknown) throw new Error(`No combination is named ${unknown}. There are ${Object.keys(COMBINATIONS).join(', ')}.`)
   await setUp(['Redis', 'Postgres'])
   const checkout = path.join(__dirname, '..')
-  // Each combination gets a copy of this build, which then runs on that combination's peers.
-  buildCommit(RELEASE)
+  // Each combination gets a copy of these builds, which then run on that combination's peers.
+  for (const commit of [FIRST_RELEASE, RELEASE]) buildCommit(commit)
   const results = []
   for (const [name, { node, server, packages, skipped = [] }] of Object.entries(COMBINATIONS)) {
     if (chosen.length && !chosen.includes(name)) continue

@@ -1,7 +1,9 @@
-// A program written against the release works in every later version. So the API may gain, and loses nothing.
+// A program that follows the last release's docs keeps working, but for the breaks that the changelog explains.
 const fs = require('node:fs')
 const path = require('node:path')
 const { atEnd, checkout, loadRelease, releaseFolder, run } = require('../support')
+const { isDocumented } = require('./api/documented')
+const INTENDED_BREAKS = require('./api/intended-breaks')
 
 jest.setTimeout(120_000)
 
@@ -13,14 +15,23 @@ async function compareWithRelease(...packages) {
   return JSON.parse(await run(checkout, process.execPath, 'test/package/api/compare.mjs', release, ...packages))
 }
 
-test.each(entries)('entry point %s exports what it did at run time', (entry) => {
-  const kinds = (module) => [`a ${typeof module}`, ...Object.keys(module).map((key) => `${key}: ${typeof module[key]}`)]
-  const present = require(path.posix.join('express-redis-kit', entry))
-  expect(kinds(present)).toEqual(expect.arrayContaining(kinds(loadRelease(entry))))
-})
+/** The documented exports that an entry point lacks at run time, in the words of the comparison of types. */
+function findMissingExports(entry) {
+  const [before, after] = [loadRelease(entry), require(path.posix.join('express-redis-kit', entry))]
+  const missing = Object.keys(before).filter((name) => isDocumented(name) && typeof before[name] !== typeof after[name])
+  if (typeof before !== typeof after) missing.push('(the module)')
+  return missing.map((name) => `${entry} ${name} is gone`)
+}
 
-test('the types accept and give what they did, and none is any', async () => {
-  expect(await compareWithRelease(checkout)).toEqual([[]])
+test('documented names accept and give what they did, and no type is any', async () => {
+  const found = [...entries.flatMap(findMissingExports), ...(await compareWithRelease(checkout)).flat()]
+  expect(found.filter((finding) => !INTENDED_BREAKS.some(([pattern]) => pattern.test(finding)))).toEqual([])
+
+  const changelog = fs.readFileSync(path.join(checkout, 'CHANGELOG.md'), 'utf8').replace(/\s+/g, ' ')
+  for (const [pattern, words] of INTENDED_BREAKS) {
+    expect(found).toContainEqual(expect.stringMatching(pattern))
+    expect(changelog).toContain(words)
+  }
 })
 
 describe("the check, on edited copies of the release's declarations", () => {
@@ -44,10 +55,11 @@ describe("the check, on edited copies of the release's declarations", () => {
     return copy
   }
 
-  test('allows additions, new private names and moved files', async () => {
+  test('allows additions, moved files, and changes to names that the docs do not show', async () => {
     const copy = editedRelease([
       [/\bFromRequest\b/g, 'PerRequest'],
       [/\bLoadLimits\b/g, 'Bounds'],
+      [/\bLeaderboardOptions\b/g, 'BoardOptions'],
       ['./create-limiter', './limiter'],
       ['maxPerUser?: number', 'added?: number; maxPerUser?: string | number'],
       ['retryAfterMs: number;', 'retryAfterMs: number; added: string;'],
@@ -61,7 +73,7 @@ describe("the check, on edited copies of the release's declarations", () => {
   test('finds each kind of break', async () => {
     const breaks = [
       [/\bipKeyGenerator\b/g, 'ipKey', '. ipKeyGenerator is gone'],
-      [/\bLeaderboardOptions\b/g, 'BoardOptions', 'type ./counters LeaderboardOptions is gone'],
+      [/\bKitError\b/g, 'Failure', 'type . KitError is gone'],
       ['dryRun?: boolean;', '', '. rateLimit(#1).dryRun is gone'],
       ['allowReload?:', 'allowReload:', '. responseCache(#1).allowReload is now required'],
       ["'draft-6' | ", '', '. rateLimit(#1).standardHeaders no longer accepts "draft-6"'],

@@ -9,14 +9,14 @@ const { installOutbox } = kit
 
 const TABLES = { products: ['product:{id}'] }
 
-let release
+let firstRelease
 let server
 let pool
 let redis
 let cache
 let relays
 beforeAll(async () => {
-  release = loadRelease('./postgres')
+  firstRelease = loadRelease('./postgres', support.FIRST_RELEASE)
   server = await startPostgres({ args: ['-c', 'wal_level=logical'] })
   pool = openPool(server.url)
   redis = (await startTestRedis()).redis
@@ -40,8 +40,8 @@ const change = (id, db = pool) => db.query('UPDATE products SET price = price + 
 const waiting = async (db = pool) => (await db.query('SELECT FROM erk_outbox')).rowCount
 const read = (id, value) => cache.getOrLoad(`${id}`, () => value, { ttl: '1h', tags: [`product:${id}`] })
 
-async function startRelay(options, version = kit) {
-  relays.push(await version.invalidateFromPostgres({ pool, cache, every: '1h', ...options }))
+async function startRelay(options) {
+  relays.push(await kit.invalidateFromPostgres({ pool, cache, every: '1h', ...options }))
 }
 
 /** Expects `step` to lead to the invalidation of product 1, and of no other. */
@@ -76,30 +76,33 @@ describe('logical replication of all tables', () => {
       async () => (await subscriber.query('SELECT FROM products WHERE (id, price) = ($1, $2)', [id, price])).rowCount,
     )
 
-  test.each(['this version', 'the release'])('goes on, and invalidates, with %s on the publisher', async (version) => {
-    await (version === 'the release' ? release : kit).installOutbox(pool, TABLES)
-    await installOutbox(subscriber, TABLES)
-    await change(3)
-    await subscribe()
-    for (const price of [11, 12, 13]) await change(1).then(() => arrives(1, price))
+  test.each(['this version', 'the first release'])(
+    'goes on, and invalidates, with %s on the publisher',
+    async (version) => {
+      await (version === 'the first release' ? firstRelease : kit).installOutbox(pool, TABLES)
+      await installOutbox(subscriber, TABLES)
+      await change(3)
+      await subscribe()
+      for (const price of [11, 12, 13]) await change(1).then(() => arrives(1, price))
 
-    // The publisher's relay deletes rows by id, which must not take the subscriber's.
-    const before = await waiting(subscriber)
-    await pool.query('DELETE FROM erk_outbox; INSERT INTO products VALUES (4, 40)')
-    await arrives(4, 40)
-    expect(await waiting(subscriber)).toBe(before + 2)
+      // The publisher's relay deletes rows by id, which must not take the subscriber's.
+      const before = await waiting(subscriber)
+      await pool.query('DELETE FROM erk_outbox; INSERT INTO products VALUES (4, 40)')
+      await arrives(4, 40)
+      expect(await waiting(subscriber)).toBe(before + 2)
 
-    await startRelay({ pool: subscriber })
-    await until(async () => (await waiting(subscriber)) === 0)
-    await expectInvalidation()
-    await until(async () => (await waiting(subscriber)) === 0)
-    await expectInvalidation(() => pool.query(`INSERT INTO erk_outbox (tags) VALUES ('{product:1}')`))
-    await pool.query('TRUNCATE erk_outbox')
-    await until(async () => (await read(2, 'new')) === 'new')
-  })
+      await startRelay({ pool: subscriber })
+      await until(async () => (await waiting(subscriber)) === 0)
+      await expectInvalidation()
+      await until(async () => (await waiting(subscriber)) === 0)
+      await expectInvalidation(() => pool.query(`INSERT INTO erk_outbox (tags) VALUES ('{product:1}')`))
+      await pool.query('TRUNCATE erk_outbox')
+      await until(async () => (await read(2, 'new')) === 'new')
+    },
+  )
 
-  test('that the release has stopped resumes after an install on the subscriber', async () => {
-    await Promise.all([pool, subscriber].map((db) => release.installOutbox(db, TABLES)))
+  test('that the first release has stopped resumes after an install on the subscriber', async () => {
+    await Promise.all([pool, subscriber].map((db) => firstRelease.installOutbox(db, TABLES)))
     await pool.query('INSERT INTO erk_outbox OVERRIDING SYSTEM VALUE SELECT generate_series(5, 9), $1', [['waits']])
     await subscribe()
     await change(1)
@@ -123,29 +126,32 @@ describe.each(['anon', 'PUBLIC'])('default privileges for %s', (grantee) => {
         .join(';')}`),
   )
 
-  test.each(['a new outbox', "the release's outbox"])('give no way into %s, and writes invalidate', async (which) => {
-    if (which !== 'a new outbox') await release.installOutbox(as('keeper'), TABLES)
-    await installOutbox(as('keeper'), TABLES)
-    const anon = as('anon')
-    const { rows } = await pool.query(`SELECT proname FROM pg_proc WHERE proname LIKE 'erk_outbox%'`)
-    expect(rows).toHaveLength(2)
-    for (const sql of [
-      'SELECT FROM erk_outbox',
-      'INSERT INTO erk_outbox (tags) VALUES (NULL)',
-      'UPDATE erk_outbox SET tags = NULL',
-      'DELETE FROM erk_outbox',
-      'TRUNCATE erk_outbox',
-      `SELECT setval('erk_outbox_id_seq', 1)`,
-      ...rows.map(
-        ({ proname }) =>
-          `CREATE TEMP TABLE own (id int); CREATE TRIGGER own BEFORE TRUNCATE ON own EXECUTE FUNCTION ${proname}()`,
-      ),
-    ]) {
-      await expect(anon.query(sql)).rejects.toMatchObject({ code: '42501' })
-    }
-    await startRelay({ pool: as('keeper') })
-    await expectInvalidation(() => change(1, anon))
-  })
+  test.each(['a new outbox', "the first release's outbox"])(
+    'give no way into %s, and writes invalidate',
+    async (which) => {
+      if (which !== 'a new outbox') await firstRelease.installOutbox(as('keeper'), TABLES)
+      await installOutbox(as('keeper'), TABLES)
+      const anon = as('anon')
+      const { rows } = await pool.query(`SELECT proname FROM pg_proc WHERE proname LIKE 'erk_outbox%'`)
+      expect(rows).toHaveLength(2)
+      for (const sql of [
+        'SELECT FROM erk_outbox',
+        'INSERT INTO erk_outbox (tags) VALUES (NULL)',
+        'UPDATE erk_outbox SET tags = NULL',
+        'DELETE FROM erk_outbox',
+        'TRUNCATE erk_outbox',
+        `SELECT setval('erk_outbox_id_seq', 1)`,
+        ...rows.map(
+          ({ proname }) =>
+            `CREATE TEMP TABLE own (id int); CREATE TRIGGER own BEFORE TRUNCATE ON own EXECUTE FUNCTION ${proname}()`,
+        ),
+      ]) {
+        await expect(anon.query(sql)).rejects.toMatchObject({ code: '42501' })
+      }
+      await startRelay({ pool: as('keeper') })
+      await expectInvalidation(() => change(1, anon))
+    },
+  )
 
   test("leave a relay's role to be granted by name, and later installs keep that grant", async () => {
     await installOutbox(as('keeper'), TABLES)
@@ -258,8 +264,8 @@ describe('a pooler', () => {
   })
 })
 
-describe("the release's outbox", () => {
-  beforeEach(() => release.installOutbox(pool, TABLES))
+describe("the first release's outbox", () => {
+  beforeEach(() => firstRelease.installOutbox(pool, TABLES))
 
   test('is upgraded in place, with its waiting rows and its grants', async () => {
     await pool.query('GRANT ALL ON erk_outbox TO relay')
@@ -271,20 +277,5 @@ describe("the release's outbox", () => {
       await startRelay({ pool: as('relay') })
     })
     await expectInvalidation()
-  })
-
-  test('serves this relay before an upgrade', async () => {
-    await startRelay()
-    await expectInvalidation()
-  })
-
-  test("still serves the release's installer, relay and remover after an upgrade", async () => {
-    await installOutbox(pool, TABLES)
-    await release.installOutbox(pool, TABLES)
-    await startRelay({}, release)
-    await expectInvalidation()
-    await relays[0].stop()
-    await release.removeOutbox(pool)
-    expect((await pool.query(`SELECT FROM pg_proc WHERE proname LIKE 'erk_outbox%'`)).rowCount).toBe(0)
   })
 })

@@ -1,6 +1,14 @@
 const { installOutbox } = require('express-redis-kit/postgres')
 const { checkOutbox } = require('../../dist/doctor/outbox-checks')
-const { loadRelease, openPool, startPgBouncer, startPostgres, startProxy, withPgBouncer } = require('../support')
+const {
+  FIRST_RELEASE,
+  loadRelease,
+  openPool,
+  startPgBouncer,
+  startPostgres,
+  startProxy,
+  withPgBouncer,
+} = require('../support')
 
 const TABLES = { products: ['product:{id}'] }
 
@@ -72,9 +80,9 @@ test.each([
   expect(await problems()).toEqual(expected)
 })
 
-test("the release's outbox under default privileges is old and open", async () => {
+test("the first release's outbox under default privileges is old and open", async () => {
   await pool.query('ALTER DEFAULT PRIVILEGES IN SCHEMA public GRANT ALL ON TABLES TO anon')
-  await loadRelease('./postgres').installOutbox(pool, TABLES)
+  await loadRelease('./postgres', FIRST_RELEASE).installOutbox(pool, TABLES)
   expect(await problems()).toEqual({ outbox: 'warn', 'outbox privileges': 'fail' })
 })
 

@@ -1,13 +1,13 @@
 const path = require('node:path')
-const { buildCommit, RELEASE } = require('../../scripts/commits')
+const { buildCommit, FIRST_RELEASE, RELEASE } = require('../../scripts/commits')
 
-/** The folder of the release's package. The first call builds it from git history. */
-const releaseFolder = () => buildCommit(RELEASE)
+/** The folder of a release's package. The first call builds it from git history. */
+const releaseFolder = (commit = RELEASE) => buildCommit(commit)
 
-/** What `require('express-redis-kit')` gave at the release, or another entry point such as `'./postgres'`. */
-function loadRelease(entry = '.') {
-  const { exports } = require(path.join(releaseFolder(), 'package.json'))
-  return require(path.join(releaseFolder(), exports[entry].default))
+/** What `require('express-redis-kit')` gave at a release, or another entry point such as `'./postgres'`. */
+function loadRelease(entry = '.', commit = RELEASE) {
+  const { exports } = require(path.join(releaseFolder(commit), 'package.json'))
+  return require(path.join(releaseFolder(commit), exports[entry].default))
 }
 
-module.exports = { loadRelease, releaseFolder }
+module.exports = { FIRST_RELEASE, loadRelease, RELEASE, releaseFolder }

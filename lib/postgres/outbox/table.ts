@@ -7,7 +7,7 @@ export const OUTBOX = 'erk_outbox'
 /** The trigger on the outbox itself. An outbox without it has not been upgraded. */
 export const REPLICA_TRIGGER = `${OUTBOX}_replica`
 
-/** It is named like a table's trigger function, so that every version of `removeOutbox` drops it. */
+/** It is named like a table's trigger function, so that `removeOutbox` drops it with them. */
 const REPLICA_FUNCTION = `${OUTBOX}_${createHash('sha256').update(REPLICA_TRIGGER).digest('hex').slice(0, 32)}`
 
 /** Selects the outbox's trigger functions from pg_proc. */

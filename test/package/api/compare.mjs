@@ -1,10 +1,13 @@
 // node compare.mjs <older package> <newer package> ...
-// Prints, as JSON, a list for each newer package: what would break a program written for the older one, and each `any`.
+// Prints, as JSON, a list for each newer package: what would break a program that follows the older one's docs, and each
+// `any`.
 //
 // The compiler's own assignability is too lenient for this: it lets an optional property vanish, and lets a method
 // narrow its parameters.
+import { isDocumented } from './documented.js'
 import { readApi } from './read.mjs'
 
+const documented = (exports) => [...exports].filter(([name]) => isDocumented(name))
 const describe = (shape) => shape.name ?? (shape.calls.length ? 'a function' : 'an object')
 
 /** The declarations of the members of what the package's functions return. No program implements those. */
@@ -48,13 +51,15 @@ class Comparison {
   }
 
   *#properties(before, after, given, at) {
-    for (const name of before.properties.keys()) if (!after.properties.has(name)) yield `${at}.${name} is gone`
+    for (const name of before.properties.keys())
+      if (isDocumented(name) && !after.properties.has(name)) yield `${at}.${name} is gone`
     for (const [name, property] of after.properties) {
       const old = before.properties.get(name)
       const byProgram = given && !this.madeByPackage.has(property.declaration)
       if (byProgram && !property.optional && (old?.optional ?? true)) yield `${at}.${name} is now required`
-      if (!byProgram && old && property.readonly && !old.readonly) yield `${at}.${name} is now read-only`
-      if (old) yield* this.types(old.type, property.type, byProgram, `${at}.${name}`)
+      if (!old || !isDocumented(name)) continue
+      if (!byProgram && property.readonly && !old.readonly) yield `${at}.${name} is now read-only`
+      yield* this.types(old.type, property.type, byProgram, `${at}.${name}`)
     }
   }
 
@@ -78,12 +83,12 @@ class Comparison {
 
 function* findBreaks(older, newer) {
   const comparison = new Comparison(newer)
-  for (const [name, type] of older.values) {
+  for (const [name, type] of documented(older.values)) {
     if (newer.values.has(name)) yield* comparison.types(type, newer.values.get(name), false, name)
     else yield `${name} is gone`
   }
   // A type's name does not say who makes its values. The functions that mention it have been held to the right side.
-  for (const [name, type] of older.types) {
+  for (const [name, type] of documented(older.types)) {
     if (!newer.types.has(name)) yield `type ${name} is gone`
     else {
       const sides = [true, false].map((given) => comparison.types(type, newer.types.get(name), given, `type ${name}`))
