@@ -39,7 +39,7 @@ test('the same settings give the same client until it is closed, and it is usabl
 
 test('the address is the URL, else the options, else REDIS_URL, else the local default', () => {
   expect(optionsFor()).toMatchObject({ host: '127.0.0.1', port: 6379 })
-  process.env.REDIS_URL = ' '
+  process.env.REDIS_URL = '""\r'
   expect(optionsFor()).toMatchObject({ host: '127.0.0.1', port: 6379 })
   process.env.REDIS_URL = 'redis://:secret@from-env:1'
   expect(optionsFor('')).toMatchObject({ host: 'from-env', port: 1, password: 'secret' })
@@ -55,6 +55,8 @@ test.each([
   ['redis://:p@ss@host', { host: 'host', password: 'p@ss' }],
   [' REDISS://Host:1/ \r\n', { host: 'host', port: 1, db: 0, tls: {} }],
   ['"redis://host:1"', { host: 'host', port: 1 }],
+  ['valkey://host:1', { host: 'host', port: 1, tls: undefined }],
+  ["\uFEFF'valkeys://:a,b:1=@host'\r", { host: 'host', password: 'a,b:1=', tls: {} }],
   ['host:1', { host: 'host', port: 1 }],
   ['redis:6380', { host: 'redis', port: 6380 }],
   ['redis://[::1]:1', { host: '::1', port: 1 }],
@@ -75,6 +77,16 @@ test.each([
   ['redis://host?password=hunter2', /query/],
   ['redis:///0', /no host/],
   ['6379', /no host/],
+  ['redis-cli --tls -u redis://default:hunter2@host:6379', /URL alone, and rediss:/],
+  ['redis-cli -h host -a hunter2', /command line/],
+  ['host:6380,password=hunter2=,ssl=True,abortConnect=False', /write rediss:\/\/:password@host/],
+  ['redis+sentinel://:hunter2@a:26379,b:26379/main', /createRedis\({ sentinels/],
+  ['redis://:hunter2@a:1,b:2', /createRedis\({ cluster/],
+  ['unix:///run/redis.sock?password=hunter2', /path alone/],
+  ['REDIS_URL="redis://:hunter2@host"', /what follows the =/],
+  ['$REDIS_URL', /not expanded/],
+  ['redis://:"hunter2"@host', /password has quotes/],
+  ['redis://:hunter2@"host":1', /host holds quotes/],
 ])('refuses %j by its fault, and never shows the password', (url, fault) => {
   const error = errorOf(() => optionsFor(url))
   expect(error).toMatchObject({ code: 'ERK_BAD_OPTION', message: expect.stringMatching(fault) })
@@ -87,12 +99,39 @@ test.each([
   [{ host: 'redis://:hunter2@host' }, /option host must be a host's name/],
   [{ cluster: [] }, /option cluster must be at least one address/],
   [{ cluster: ['redis://:hunter2@host:1'] }, /cluster\[0\] must be only a host and a port/],
+  [{ host: 'host # the cache' }, /option host must be a host's name/],
+  [{ host: '' }, /option host .*variable empty/],
+  [{ password: 'hunter2\r' }, /option password .*carriage return/],
+  [{ password: '"hunter2"' }, /option password .*quotes/],
+  [{ sentinels: 'a:1', name: 'main', sentinelPassword: 'hunter2\n' }, /option sentinelPassword .*line break/],
+  [{ keyPrefix: '"app:"' }, /option keyPrefix .*quotes/],
+  [{ enableReadyCheck: 'perhaps' }, /option enableReadyCheck must be true or false/],
+  [{ cluster: 'a:1', db: 2 }, /option db must be left out with cluster/],
+  [{ cluster: 'a:1', redisOptions: { db: 2 } }, /option db must be left out with cluster/],
+  [{ cluster: 'redis://a:1/2' }, /cluster\[0\] must be only a host and a port/],
   [{ sentinels: 'a:1' }, /option name/],
   [{ sentinels: 'a:1', name: 'main', cluster: 'b:1' }, /one of cluster and sentinels/],
 ])('refuses the options %j', (options, fault) => {
   const error = errorOf(() => optionsFor(undefined, options))
   expect(error.message).toMatch(fault)
   expect(inspect(error)).not.toMatch('hunter2')
+})
+
+test('options work as an env file saves them', () => {
+  const clean = { host: '::1', port: 1, db: 2, family: 6, username: 'app', enableReadyCheck: false, keepAlive: 0 }
+  const saved = Object.fromEntries(Object.entries(clean).map(([name, value]) => [name, `"${value}"\r`]))
+  expect(optionsFor('""', saved)).toMatchObject(clean)
+  expect(optionsFor('', { host: '[::1]', commandTimeout: '5s' })).toMatchObject({ host: '::1', commandTimeout: 5000 })
+  expect(optionsFor('', { sentinels: '"a:1","b:2"\r', name: '"main"' })).toMatchObject({
+    sentinels: [{ host: 'a' }, { host: 'b' }],
+    name: 'main',
+  })
+  expect(optionsFor('', { cluster: 'a:1', db: '0' }).redisOptions.db).toBe(0)
+})
+
+test.each(['', '\r', '""', null])("a user and a password of %j leave the URL's in place", (blank) => {
+  const options = optionsFor('redis://app:hunter2@host', { username: blank, password: blank })
+  expect(options).toMatchObject({ username: 'app', password: 'hunter2' })
 })
 
 test('a bad REDIS_URL is refused by that name', () => {

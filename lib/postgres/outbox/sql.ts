@@ -1,4 +1,4 @@
-import { badOption, listOf, record, text } from '../../shared/validate'
+import { badOption, listOf, record, storedName } from '../../shared/validate'
 import {
   buildRevokeSql,
   OUTBOX,
@@ -157,7 +157,7 @@ export function outboxSql(tables: OutboxTables): { up: string; down: string } {
 
 /** Splits `'product:{id}'` into `['product:', 'id', '']`. */
 function parseTemplate(value: unknown, name: string): string[] {
-  return text(value, name)
+  return storedName(value, name)
     .split(PLACEHOLDER)
     .map((part, index) => {
       if (index % 2) return /^".+"$/s.test(part) ? part.slice(1, -1).replaceAll('""', '"') : part
