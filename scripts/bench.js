@@ -1,36 +1,70 @@
-// npm run bench -- [--node 24] [--rounds 7] [--against commit] [--chart file.svg] [scenario ...]
+// npm run bench -- [--cpu] [--node 24] [--against commit]... [scenario]...
+// docs/performance.md has the other options.
+const { createHash } = require('node:crypto')
+const fs = require('node:fs')
 const path = require('node:path')
 const { parseArgs } = require('node:util')
-const { find, nodeOfVersion } = require('./binaries')
+const { find, install, nodeOfVersion } = require('./binaries')
 const { buildCommit } = require('./commits')
-const { freePort, startPostgres, startRedis } = require('./servers')
-const { installPackages, main, run, setUp } = require('./set-up')
+const { installPackages, main, run, tool } = require('./set-up')
 
-async function startClusterNode() {
-  // The nodes talk to each other on a port 10,000 above their own.
-  let port = await freePort()
-  while (port > 55_535) port = await freePort()
-  return (await startRedis({ port, args: ['--cluster-enabled', 'yes'] })).url
+/**
+ * Compiles a project into a folder that is named after its sources, unless that exists. So a run keeps its code,
+ * whatever is edited, compiled or measured beside it.
+ * @param {string} project @param {string} sources @param {{ recursive: boolean }} depth
+ */
+async function compile(project, sources, depth) {
+  const hash = createHash('sha256')
+  for (const file of fs.readdirSync(sources, { ...depth, encoding: 'utf8' }).sort()) {
+    if (file.endsWith('.ts')) hash.update(file).update(fs.readFileSync(path.join(sources, file)))
+  }
+  const folder = path.resolve('build', 'measured', hash.digest('hex').slice(0, 16))
+  if (fs.existsSync(folder)) return folder
+
+  const unfinished = `${folder}-${process.pid}`
+  await run([tool('tsc'), '-p', project, '--noCheck', '--declaration', 'false', '--outDir', unfinished])
+  if (fs.existsSync(folder)) fs.rmSync(unfinished, { recursive: true })
+  else fs.renameSync(unfinished, folder)
+  return folder
 }
 
 main(async () => {
   const { values, positionals } = parseArgs({
     allowPositionals: true,
     options: {
+      cpu: { type: 'boolean', default: false },
       node: { type: 'string', default: find('micromamba') && '24' },
-      rounds: { type: 'string', default: '7' },
-      against: { type: 'string' },
+      against: { type: 'string', multiple: true, default: [] },
+      'no-peers': { type: 'boolean', default: false },
+      dictionary: { type: 'boolean', default: false },
+      copies: { type: 'string' },
+      inject: { type: 'string' },
+      rounds: { type: 'string' },
       chart: { type: 'string', default: 'build/benchmark.svg' },
     },
   })
-  await setUp(['Redis', 'Postgres', 'wrk'])
-  const against = values.against ? buildCommit(values.against) : ''
-  await installPackages(path.join(__dirname, '..', 'examples', 'benchmark', 'peers'))
-  const node = nodeOfVersion(values.node)
+  /** @param {'copies' | 'inject' | 'rounds'} option */
+  const count = (option) => {
+    const text = values[option]
+    if (text !== undefined && !/^[1-9]\d*$/.test(text)) throw new Error(`--${option} takes a whole number from 1.`)
+    return text && Number(text)
+  }
+  const counts = { copies: count('copies'), inject: count('inject'), rounds: count('rounds') }
 
-  const [redis, postgres] = await Promise.all([startRedis(), startPostgres()])
-  const nodes = [await startClusterNode(), await startClusterNode(), await startClusterNode()]
-  const urls = { REDIS_URL: redis.url, CLUSTER_URLS: nodes.join(' '), DATABASE_URL: postgres.url }
-  const env = { ...process.env, ...urls, WRK: find('wrk') }
-  await run([node, 'build/benchmark/main.js', values.rounds, values.chart, against, ...positionals], { env })
+  install(values.cpu ? ['Redis'] : ['Redis', 'Postgres', 'wrk'])
+  if (!fs.existsSync(tool('tsc'))) await installPackages()
+  if (!values['no-peers']) await installPackages(path.resolve('examples', 'benchmark', 'peers'))
+  const options = {
+    ...counts,
+    scenarios: positionals,
+    cpu: values.cpu,
+    peers: !values['no-peers'],
+    dictionary: values.dictionary,
+    chart: values.chart,
+    node: nodeOfVersion(values.node),
+    commits: values.against.map((commit) => buildCommit(commit)),
+    checkout: await compile('.', 'lib', { recursive: true }),
+  }
+  const examples = await compile('examples', path.join('examples', 'benchmark'), { recursive: false })
+  await run([process.execPath, path.join(examples, 'benchmark', 'main.js'), JSON.stringify(options)])
 })

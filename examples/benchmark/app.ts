@@ -1,17 +1,14 @@
 // The process under load: one route behind one stack of middleware.
 import type { AddressInfo } from 'node:net'
 import express, { type RequestHandler } from 'express'
-import { CACHES, type Context, LIMITS, SESSIONS, type Stack } from './parts'
+import type { Entrant } from './line-up'
+import { CACHES, type Context, LIMITS, peer, SESSIONS } from './parts'
+import { createProbes, type Probes } from './probes'
+import type { Scenario } from './scenarios'
 
-export interface AppSettings extends Stack {
-  redis: Context['redis']
-  bodyBytes: number
-  writes?: boolean
-}
-
-export interface AppStats {
-  loads: number
-  heapBytes: number
+export interface AppSettings extends Pick<Context, 'redis' | 'postgres'> {
+  entrant: Entrant
+  scenario: Scenario
 }
 
 declare module 'express-redis-kit' {
@@ -22,8 +19,27 @@ declare module 'express-redis-kit' {
   }
 }
 
-async function serve({ build, session, limit, cache, redis, bodyBytes, writes }: AppSettings): Promise<void> {
-  const rows = Array.from({ length: Math.round(bodyBytes / 66) }, (_, row) => ({
+/** Deleting an early field makes V8 keep an object as a dictionary, which needs no new hidden class for a new field. */
+const dictionaryMode: RequestHandler = (req, res, next) => {
+  const { httpVersionMajor } = req
+  const { sendDate } = res
+  delete (req as Partial<typeof req>).httpVersionMajor
+  delete (res as Partial<typeof res>).sendDate
+  req.httpVersionMajor = httpVersionMajor
+  res.sendDate = sendDate
+  next()
+}
+
+function waste(microseconds: number): RequestHandler {
+  return (_req, _res, next) => {
+    const end = performance.now() + microseconds / 1000
+    while (performance.now() < end);
+    next()
+  }
+}
+
+async function serve({ entrant, scenario, redis, postgres }: AppSettings): Promise<void> {
+  const rows = Array.from({ length: Math.round(scenario.bodyBytes / 66) }, (_, row) => ({
     row,
     title: `Lesson number ${row}`,
     minutes: 45,
@@ -34,21 +50,25 @@ async function serve({ build, session, limit, cache, redis, bodyBytes, writes }:
     loads++
     return { id, rows }
   }
+  const kit = entrant.build && require(entrant.build)
+  const context: Context = { kit, redis, postgres, load, idleMs: scenario.idleMs, notes: [] }
 
-  const context: Context = { kit: require(build ?? 'express-redis-kit'), redis, load }
-
-  const app = express()
   const route: RequestHandler[] = []
-  const sessions = session && (await SESSIONS[session](context))
+  if (entrant.inject) route.push(waste(entrant.inject))
+  const sessions = entrant.session && (await SESSIONS[entrant.session](context))
   if (sessions) {
     route.push(sessions, (req, res, next) => {
       if (req.session.userId !== Number(req.headers['x-user'])) return void res.sendStatus(401)
-      if (writes) req.session.visits = (req.session.visits ?? 0) + 1
+      if (scenario.writes) req.session.visits = (req.session.visits ?? 0) + 1
       next()
     })
   }
-  if (limit) route.push(await LIMITS[limit](context))
-  if (cache) route.push(await CACHES[cache](context))
+  if (entrant.limit) route.push(await LIMITS[entrant.limit](context))
+  if (entrant.cache) route.push(await CACHES[entrant.cache](context))
+
+  const app = express()
+  if (entrant.dictionary) app.use(dictionaryMode)
+  if (scenario.compression) app.use(peer('compression')())
   app.get('/lessons/:id', ...route, (req, res) => void res.json(load(String(req.params.id))))
   if (sessions) {
     app.get('/sign-in', sessions, (req, res) => {
@@ -56,14 +76,18 @@ async function serve({ build, session, limit, cache, redis, bodyBytes, writes }:
       req.session.profile = { name: 'Ada Lovelace', email: 'ada@example.com', roles: ['student'], locale: 'en-GB' }
       res.end()
     })
+    app.get('/visits', sessions, (req, res) => void res.json(req.session.visits))
   }
 
+  const probes = createProbes(() => loads)
+  process.on('message', (name: keyof Probes) => process.send?.(probes[name]()))
   process.on('disconnect', () => process.exit())
-  process.on('message', () => {
-    global.gc?.()
-    process.send?.({ loads, heapBytes: process.memoryUsage().heapUsed } satisfies AppStats)
+  const server = app.listen(0, '127.0.0.1', () => {
+    process.send?.({ port: (server.address() as AddressInfo).port, notes: context.notes })
   })
-  const server = app.listen(0, '127.0.0.1', () => process.send?.((server.address() as AddressInfo).port))
+  // The connections wait while the other apps start and take their turns.
+  server.keepAliveTimeout = 3_600_000
+  server.headersTimeout = server.requestTimeout = 0
 }
 
 void serve(JSON.parse(process.argv[2] as string))

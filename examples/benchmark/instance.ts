@@ -1,106 +1,160 @@
 import assert from 'node:assert/strict'
-import { type ChildProcess, execFile, fork, spawnSync } from 'node:child_process'
-import { once } from 'node:events'
-import { rmSync, writeFileSync } from 'node:fs'
-import http from 'node:http'
+import { type ChildProcess, fork } from 'node:child_process'
 import path from 'node:path'
-import { text } from 'node:stream/consumers'
-import { promisify } from 'node:util'
-import type { AppSettings, AppStats } from './app'
-import type { Deployment } from './deployment'
-import type { Contender, Scenario } from './scenarios'
+import { brotliDecompressSync, gunzipSync } from 'node:zlib'
+import type { AppSettings } from './app'
+import { type Answer, Connection } from './connection'
+import { DEPLOYMENTS, type Deployment, redisCounts, startPostgres } from './deployment'
+import type { Entrant } from './line-up'
+import type { Probes } from './probes'
+import type { Result, Section } from './report'
+import type { Scenario } from './scenarios'
 
-export interface Burst {
-  requests: number
-  seconds: number
-  p99Ms: number
-  errors: number
+/** A way to measure: by CPU time or by the wall clock. */
+export interface Mode {
+  nodeFlags: string[]
+  measure(instances: Instance[], scenario: Scenario, rounds?: number): Promise<Result[]>
+  ratio: Section['ratio']
 }
 
-/** The app gets one core. Redis and the load generator share another. Without taskset, nothing is pinned. */
-export function pin(pid: number | undefined, core: number): void {
-  spawnSync('taskset', ['-a', '-p', '-c', `${core}`, `${pid}`])
+function reply<Message>(app: ChildProcess): Promise<Message> {
+  return new Promise((resolve, reject) => {
+    const ended = () => reject(new Error('An app ended early'))
+    app.once('disconnect', ended).once('message', (message) => {
+      app.off('disconnect', ended)
+      resolve(message as Message)
+    })
+  })
 }
 
-/** One contender's app, in a process of its own so that no other warms or spoils its compiled code. */
+/** One entrant's app, in a process of its own so that no other warms or spoils its compiled code, and its users. */
 export class Instance {
-  readonly #child: ChildProcess
-  readonly #usersFile: string
-  #port = 0
-  #bursts = 0
+  /** How many requests have been made. The users take turns, so this says who is next. */
+  position = 0
+  readonly #cookies: string[] = []
+  readonly #connections: Connection[]
 
-  constructor(
-    readonly contender: Contender,
-    readonly scenario: Scenario,
-    { url, isCluster }: Deployment,
-    readonly database: number,
-  ) {
-    const { bodyBytes, writes } = scenario
+  static async start(entrant: Entrant, scenario: Scenario, [execPath, ...execArgv]: string[]): Promise<Instance> {
+    const deployment = await DEPLOYMENTS[scenario.redis ?? 'local']()
     const settings: AppSettings = {
-      ...contender,
-      bodyBytes,
-      writes,
-      redis: { url: isCluster ? url : `${url}/${database}`, isCluster },
+      entrant,
+      scenario,
+      redis: { url: deployment.url, isCluster: deployment.isCluster },
+      postgres: entrant.session === 'connect-pg-simple' ? (await startPostgres()).url : undefined,
     }
-    const options = { execArgv: ['--expose-gc', ...process.execArgv], env: { ...process.env, NODE_ENV: 'production' } }
-    this.#child = fork(path.join(__dirname, 'app.js'), [JSON.stringify(settings)], options)
-    this.#usersFile = path.join(__dirname, `users-${this.#child.pid}.txt`)
+    const env = { ...process.env, NODE_ENV: 'production' }
+    const app = fork(path.join(__dirname, 'app.js'), [JSON.stringify(settings)], { execPath, execArgv, env })
+    const { port, notes } = await reply<{ port: number; notes: string[] }>(app)
+    return new Instance([entrant.name, ...notes].join(', '), entrant, scenario, deployment, app, port)
   }
 
-  /** Signs each user in, and checks the answer to their first request, which also fills the cache. */
+  private constructor(
+    readonly name: string,
+    readonly entrant: Entrant,
+    readonly scenario: Scenario,
+    readonly deployment: Deployment,
+    readonly app: ChildProcess,
+    readonly port: number,
+  ) {
+    this.#connections = Array.from({ length: scenario.connections }, () => new Connection(port))
+  }
+
+  /** Signs the users in and fills the cache. Then checks that the first few get right answers, from the cache too. */
   async prepare(): Promise<void> {
-    ;[this.#port] = await once(this.#child, 'message')
-    pin(this.#child.pid, 0)
-    const lines: string[] = []
-    let next = 0
-    const visit = async () => {
-      while (next < this.scenario.users) {
-        const user = `${++next}`
-        const signIn = this.contender.session && (await this.#get('/sign-in', user, ''))
-        const cookie = signIn?.headers['set-cookie']?.[0]?.split(';')[0] ?? ''
-        await this.#check(user, cookie)
-        lines.push(`${user} ${cookie}\n`)
+    const { users, writes } = this.scenario
+    if (this.entrant.session) {
+      // connect-pg-simple creates its table on the first request.
+      await this.#signIn(this.#connections[0] as Connection, 0)
+      await this.#inWaves(1, users, (connection, user) => this.#signIn(connection, user))
+    }
+    await this.send(users)
+
+    const loads = await this.probe('loads')
+    await this.#inWaves(0, 50, async (connection, position) => {
+      const { id } = JSON.parse(decode(await this.#visit(connection, position)))
+      assert.equal(id, this.#lesson(position), `${this.name} gave a wrong answer`)
+      if (!writes) return
+      const visits = decode(await connection.send(this.#format('/visits', position)))
+      assert.equal(visits, '2', `${this.name} lost a write to a session`)
+    })
+    if (this.entrant.cache) assert.equal(await this.probe('loads'), loads, `${this.name} did not store its pages`)
+  }
+
+  /** Makes the next requests in lock-step waves: one on each connection, and the next when all are answered. */
+  send(requests: number): Promise<void> {
+    const first = this.position
+    this.position += requests
+    return this.#inWaves(first, this.position, (connection, position) => this.#visit(connection, position))
+  }
+
+  /** The text of a request. */
+  request(position: number, lesson = this.#lesson(position)): string {
+    return this.#format(`/lessons/${lesson}`, position % this.scenario.users)
+  }
+
+  /** Resolves with a function that checks that the requests since now did what the scenario says. */
+  async watch(): Promise<(requests: number) => Promise<void>> {
+    const counts = async () => ({ loads: await this.probe('loads'), ...(await redisCounts(this.deployment)) })
+    const before = await counts()
+    return async (requests) => {
+      const { session, limit, cache } = this.entrant
+      const { urls, writes, restMs } = this.scenario
+      const after = await counts()
+      const loads = after.loads - before.loads
+      if (cache && urls !== 'new') assert.equal(loads, 0, `${this.name} missed the cache ${loads} times`)
+      else assert(loads >= requests, `${this.name} skipped the handler`)
+      if (limit || (session && (writes || restMs)) || (cache && urls === 'new')) {
+        assert(after.changes - before.changes >= requests, `${this.name} did not write to Redis for each request`)
       }
     }
-    await Promise.all(Array.from({ length: this.contender.session === 'connect-pg-simple' ? 1 : 32 }, visit))
-    writeFileSync(this.#usersFile, lines.join(''))
-    for (const line of lines.slice(0, 50)) await this.#check(...(line.slice(0, -1).split(' ') as [string, string]))
   }
 
-  async burst(seconds: number): Promise<Burst> {
-    const { connections, urls } = this.scenario
-    const load = `-t1 -c${connections} -d${seconds}s -T30s -s examples/benchmark/load.lua http://127.0.0.1:${this.#port}`
-    const script = [this.#usersFile, `${++this.#bursts}`, `${urls}`]
-    const { stdout } = await promisify(execFile)(process.env.WRK ?? 'wrk', [...load.split(' '), '--', ...script])
-    const burst: Burst = JSON.parse(stdout.slice(stdout.lastIndexOf('{')))
-    assert.equal(burst.errors, 0, `${this.contender.name} failed ${burst.errors} requests`)
-    return burst
-  }
-
-  async stats(): Promise<AppStats> {
-    this.#child.send('stats')
-    return (await once(this.#child, 'message'))[0]
+  probe(name: keyof Probes): Promise<number> {
+    this.app.send(name)
+    return reply(this.app)
   }
 
   async stop(): Promise<void> {
-    rmSync(this.#usersFile, { force: true })
-    this.#child.disconnect()
-    await once(this.#child, 'exit')
+    for (const client of this.deployment.clients) client.disconnect()
+    await new Promise((resolve) => this.app.once('exit', resolve).kill('SIGKILL') || resolve(undefined))
   }
 
-  async #check(user: string, cookie: string): Promise<void> {
-    const { urls } = this.scenario
-    const id = urls === 'new' ? user : `${Number(user) % urls}`
-    const { statusCode, headers, body } = await this.#get(`/lessons/${id}`, user, cookie)
-    assert.equal(statusCode, 200, `${this.contender.name} answered ${statusCode}`)
-    assert.equal(JSON.parse(body).id, id, `${this.contender.name} gave a wrong answer`)
-    assert.equal('x-ratelimit-remaining' in headers, 'limit' in this.contender)
+  async #inWaves(from: number, to: number, task: (connection: Connection, position: number) => Promise<unknown>) {
+    for (let first = from; first < to; first += this.#connections.length) {
+      await Promise.all(this.#connections.slice(0, to - first).map((each, index) => task(each, first + index)))
+    }
   }
 
-  async #get(route: string, user: string, cookie: string) {
-    const headers = { 'x-user': user, ...(cookie && { cookie }) }
-    const request = http.get({ host: '127.0.0.1', port: this.#port, path: route, headers })
-    const [response] = (await once(request, 'response')) as [http.IncomingMessage]
-    return { statusCode: response.statusCode, headers: response.headers, body: await text(response) }
+  async #signIn(connection: Connection, user: number): Promise<void> {
+    const { head } = await connection.send(this.#format('/sign-in', user))
+    this.#cookies[user] = head.match(/^set-cookie: ([^;]+)/im)?.[1] ?? assert.fail(`${this.name} set no cookie`)
   }
+
+  async #visit(connection: Connection, position: number): Promise<Answer> {
+    const answer = await connection.send(this.request(position))
+    const isRight =
+      answer.head.startsWith('HTTP/1.1 200') &&
+      /^x-ratelimit-remaining:/im.test(answer.head) === Boolean(this.entrant.limit) &&
+      /^content-encoding:/im.test(answer.head) === Boolean(this.scenario.compression)
+    if (!isRight) assert.fail(`${this.name} answered:\n${answer.head}`)
+    return answer
+  }
+
+  #lesson(position: number): string {
+    const { users, urls } = this.scenario
+    return `${urls === 'new' ? position : (position % users) % urls}`
+  }
+
+  #format(route: string, user: number): string {
+    const { anonymous, headers = [] } = this.scenario
+    const fields = [`Host: 127.0.0.1:${this.port}`, ...headers]
+    if (!anonymous) fields.push(`X-User: ${user + 1}`)
+    if (this.#cookies[user]) fields.push(`Cookie: ${this.#cookies[user]}`)
+    return `GET ${route} HTTP/1.1\r\n${fields.join('\r\n')}\r\n\r\n`
+  }
+}
+
+function decode({ head, body }: Answer): string {
+  const encoding = head.match(/^content-encoding: (\w+)/im)?.[1]
+  return String(encoding === 'br' ? brotliDecompressSync(body) : encoding ? gunzipSync(body) : body)
 }

@@ -1,50 +1,72 @@
-// Started by `npm run bench`, which provides the servers. Arguments: rounds, the chart's file, the folder of a
-// commit's build to compare with (or ''), and names of scenarios.
+// Started by `npm run bench`, which builds what is measured and passes its options as JSON.
+import { execFileSync } from 'node:child_process'
 import { writeFileSync } from 'node:fs'
 import { cpus } from 'node:os'
-import type { Redis } from 'ioredis'
-import { deploy } from './deployment'
-import { pin } from './instance'
-import { measure } from './measure'
-import { chart, table } from './report'
-import { SCENARIOS } from './scenarios'
+import { redisVersion, stopServers } from './deployment'
+import { Instance, type Mode } from './instance'
+import { type Choices, lineUp } from './line-up'
+import { cpuMeter } from './meter'
+import { chart, type Section, table } from './report'
+import { SCENARIOS, type Scenario } from './scenarios'
+import { wallClock } from './wall-clock'
+
+interface Options extends Choices {
+  scenarios: string[]
+  rounds?: number
+  /** The program that runs the apps. */
+  node: string
+  chart: string
+}
 
 /** The chart shows the usual traffic. The tables have the rest. */
 const CHARTED = ['all', 'session', 'limit', 'hit']
 
-async function readInfo(redis: Redis, name: string): Promise<string | undefined> {
-  return (await redis.info('server')).match(new RegExp(`${name}:(\\S+)`))?.[1]
-}
-
-async function main([rounds, chartFile = '', against, ...names]: string[]): Promise<void> {
-  const known = SCENARIOS.map(({ name }) => name)
-  const unknown = names.find((name) => !known.includes(name))
-  if (unknown) throw new Error(`No scenario is named ${unknown}. There are ${known.join(', ')}.`)
-  if (!(Number(rounds) >= 1)) throw new Error('--rounds must be a number from 1')
-
-  const deployments = await deploy(process.env.REDIS_URL as string, String(process.env.CLUSTER_URLS).split(' '))
-  const servers = [...deployments.local.servers, ...deployments.cluster.servers]
-  for (const server of servers) pin(Number(await readInfo(server, 'process_id')), 1)
-  const version = await readInfo(servers[0] as Redis, 'redis_version')
-  pin(process.pid, 1)
-  console.log(`Node.js ${process.version}, Redis ${version}, ${cpus().length} × ${cpus()[0]?.model}`)
-
-  const sections = []
-  for (const scenario of SCENARIOS.filter(({ name }) => names.length === 0 || names.includes(name))) {
-    process.stderr.write(`\n${scenario.title} `)
-    const results = await measure(scenario, Number(rounds), deployments[scenario.redis ?? 'local'], against)
-    console.log(`\n${table(results)}`)
-    if (CHARTED.includes(scenario.name)) sections.push({ title: scenario.title, results })
+async function measure(scenario: Scenario, mode: Mode, options: Options): Promise<Section> {
+  const instances: Instance[] = []
+  try {
+    for (const entrant of lineUp(scenario, options)) {
+      instances.push(await Instance.start(entrant, scenario, [options.node, ...mode.nodeFlags]))
+    }
+    await Promise.all(instances.map((instance) => instance.prepare()))
+    const results = await mode.measure(instances, scenario, options.rounds)
+    return { title: scenario.title, results, ratio: mode.ratio }
+  } finally {
+    await Promise.all(instances.map((instance) => instance.stop()))
+    await stopServers()
   }
-  writeFileSync(
-    chartFile,
-    chart(`Requests per second as a multiple of bare Express, Node.js ${process.version}`, sections),
-  )
-  console.log(`\nThe chart is in ${chartFile}`)
-  await Promise.all(servers.map((server) => server.quit()))
 }
 
-main(process.argv.slice(2)).catch((error: Error) => {
-  console.error(`\n${error.message}`)
+async function main(options: Options): Promise<void> {
+  const known = SCENARIOS.map(({ name }) => name)
+  const unknown = options.scenarios.find((name) => !known.includes(name))
+  if (unknown) throw new Error(`No scenario is named ${unknown}. There are ${known.join(', ')}.`)
+  const chosen = SCENARIOS.filter(({ name }) => options.scenarios.length === 0 || options.scenarios.includes(name))
+
+  const mode = options.cpu ? cpuMeter() : wallClock()
+  const node = `Node.js ${execFileSync(options.node, ['--version'], { encoding: 'utf8' }).trim()}`
+  console.log(`${node}, Redis ${await redisVersion()}, ${cpus().length} × ${cpus()[0]?.model}`)
+
+  const charted: Section[] = []
+  for (const scenario of chosen) {
+    console.log(`\n${scenario.name}: ${scenario.title}`)
+    try {
+      const section = await measure(scenario, mode, options)
+      console.log(table(section))
+      if (CHARTED.includes(scenario.name)) charted.push(section)
+    } catch (error) {
+      console.error(`Failed: ${(error as Error).message}`)
+      process.exitCode = 1
+    }
+  }
+  if (options.cpu || !charted[0]?.results.some(({ entrant }) => entrant.side === 'bare')) return
+  writeFileSync(options.chart, chart(`Requests per second as a multiple of bare Express, ${node}`, charted))
+  console.log(`\nThe chart is in ${options.chart}`)
+}
+
+// The apps end when their parent does.
+for (const signal of ['SIGINT', 'SIGTERM']) process.on(signal, () => stopServers().then(() => process.exit(130)))
+
+main(JSON.parse(process.argv[2] as string)).catch((error: Error) => {
+  console.error(error.message)
   process.exit(1)
 })

@@ -6,12 +6,17 @@ import type * as Kit from 'express-redis-kit'
 import { Cluster, Redis } from 'ioredis'
 import { Pool } from 'pg'
 
-const peer = createRequire(path.resolve('examples/benchmark/peers/package.json'))
+export const peer = createRequire(path.resolve('examples/benchmark/peers/package.json'))
 
 export interface Context {
   /** This checkout's kit, or that of the commit it is compared with. */
   kit: typeof Kit
   redis: { url: string; isCluster: boolean }
+  postgres?: string
+  /** How long a session lasts unused. */
+  idleMs: number
+  /** What the table should say beside the app's name. */
+  notes: string[]
   /** The route's own work: what a cache saves. */
   load(id: string): object
 }
@@ -36,30 +41,32 @@ const bentoCache = (redis: Context['redis']) => {
   const driver = peer('bentocache/drivers/redis').redisDriver({ connection: ioredis(redis) })
   return new BentoCache({ default: 'redis', stores: { redis: bentostore().useL2Layer(driver) } })
 }
-const expressSession = (store: unknown): RequestHandler =>
-  peer('express-session')({ store, secret, resave: false, saveUninitialized: false, cookie: { maxAge: HOUR } })
+const expressSession = (store: unknown, maxAge: number): RequestHandler =>
+  peer('express-session')({ store, secret, resave: false, saveUninitialized: false, cookie: { maxAge } })
 const kitLimit =
-  (algorithm?: 'fixed-window' | 'sliding-log' | 'token-bucket') =>
+  (algorithm?: 'sliding-counter' | 'fixed-window' | 'sliding-log' | 'token-bucket') =>
   ({ kit, redis }: Context) =>
     kit.rateLimit({ redis: kitRedis(kit, redis), algorithm, ...LIMIT })
 
 export const SESSIONS = {
-  'kit session': ({ kit, redis }) => kit.session({ redis: kitRedis(kit, redis), secret, cookie: { maxAge: HOUR } }),
-  'connect-redis': async ({ redis }) => {
+  'kit session': ({ kit, redis, idleMs }) =>
+    kit.session({ redis: kitRedis(kit, redis), secret, cookie: { maxAge: idleMs } }),
+  'connect-redis': async ({ redis, idleMs }) => {
     const client = await nodeRedis(redis).connect()
     // Its name resolves only for `import`, so it is required by its path.
     const { RedisStore } = peer('./node_modules/connect-redis/dist/connect-redis.js')
-    return expressSession(new RedisStore({ client }))
+    return expressSession(new RedisStore({ client }), idleMs)
   },
-  'connect-pg-simple': () => {
+  'connect-pg-simple': ({ postgres, idleMs }) => {
     const Store = peer('connect-pg-simple')(peer('express-session'))
-    const pool = new Pool({ connectionString: process.env.DATABASE_URL })
-    return expressSession(new Store({ pool, createTableIfMissing: true }))
+    const pool = new Pool({ connectionString: postgres })
+    return expressSession(new Store({ pool, createTableIfMissing: true }), idleMs)
   },
 } satisfies Parts
 
 export const LIMITS = {
   'kit limit': kitLimit(),
+  'kit sliding-counter': kitLimit('sliding-counter'),
   'kit fixed-window': kitLimit('fixed-window'),
   'kit sliding-log': kitLimit('sliding-log'),
   'kit token-bucket': kitLimit('token-bucket'),
@@ -83,6 +90,17 @@ export const LIMITS = {
 
 export const CACHES = {
   'kit cache': ({ kit, redis }) => kit.responseCache({ redis: kitRedis(kit, redis), ttl: HOUR, scope: 'public' }),
+  'kit cache with no scope': ({ kit, redis }) => kit.responseCache({ redis: kitRedis(kit, redis), ttl: HOUR }),
+  'kit compressing cache': ({ kit, redis, notes }) => {
+    const options = { redis: kitRedis(kit, redis), ttl: HOUR, scope: 'public' } as const
+    try {
+      return kit.responseCache({ ...options, ...{ compress: true } })
+    } catch (error) {
+      if ((error as Kit.KitError).code !== 'ERK_UNKNOWN_OPTION') throw error
+      notes.push('without compress')
+      return kit.responseCache(options)
+    }
+  },
   'kit local cache': ({ kit, redis }) =>
     kit.responseCache({
       cache: kit.createCache({ redis: kitRedis(kit, redis), local: true }),
@@ -120,8 +138,6 @@ export const CACHES = {
 type Parts = Record<string, (context: Context) => RequestHandler | Promise<RequestHandler>>
 
 export interface Stack {
-  /** The folder of another commit's build, to load the kit from. */
-  build?: string
   session?: keyof typeof SESSIONS
   limit?: keyof typeof LIMITS
   cache?: keyof typeof CACHES

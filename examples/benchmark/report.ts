@@ -1,49 +1,85 @@
-import type { Result, Spread } from './measure'
+import type { Entrant } from './line-up'
+import { median, pairedRatios } from './statistics'
 
-const ratio = ({ median, least, most }: Spread) => `${median.toFixed(2)} (${least.toFixed(2)}–${most.toFixed(2)})`
+export interface Result {
+  name: string
+  entrant: Entrant
+  /** For each round, the microseconds that a request took, and those that it took in Redis. */
+  costs: number[]
+  redisCosts: number[]
+  /** The mode's own columns, by their titles. */
+  figures: Record<string, string>
+}
 
-const COLUMNS: Record<string, (result: Result) => string> = {
-  '': ({ name }) => name,
-  'req/s': ({ perSecond }) => (Math.round(perSecond / 100) * 100).toLocaleString('en'),
-  '× fastest peer': ({ toFastestPeer }) => ratio(toFastestPeer),
-  '× commit': ({ toCommit }) => (toCommit ? ratio(toCommit) : ''),
-  '× bare Express': ({ toBare }) => ratio(toBare),
-  'p99 ms': ({ p99Ms }) => p99Ms.toFixed(1),
-  'Redis µs': ({ redisMicroseconds }) => redisMicroseconds.toFixed(1),
-  'heap MB': ({ heapBytes }) => (heapBytes / 1e6).toFixed(0),
-  'bytes a key': ({ keyBytes }) => [...keyBytes].map(([kind, bytes]) => `${kind} ${bytes.toFixed(0)}`).join(', '),
+export interface Section {
+  title: string
+  results: Result[]
+  /** Sums up the rounds' ratios. */
+  ratio(ratios: number[]): string
+}
+
+/** For each round, the speed of one as a multiple of the other's. */
+const speeds = (result: Result, other: Result) => pairedRatios(other.costs, result.costs)
+
+function fastest(results: Result[], side: Entrant['side']): Result | undefined {
+  return results.filter(({ entrant }) => entrant.side === side).sort((a, b) => median(a.costs) - median(b.costs))[0]
+}
+
+/** A row's cells, by their titles. */
+function cells(result: Result, { results, ratio }: Section): Record<string, string> {
+  const row: Record<string, string> = { '': result.name, ...result.figures }
+  const compare = (title: string, other: Result | undefined, withRedis = true) => {
+    if (!other || other === result) return
+    row[`× ${title}`] = ratio(speeds(result, other))
+    if (withRedis) row[`Redis ÷ ${title}`] = median(pairedRatios(result.redisCosts, other.redisCosts)).toFixed(2)
+  }
+  for (const [title, baseline] of Object.entries(result.entrant.baselines ?? {})) {
+    compare(
+      title,
+      results.find(({ entrant }) => entrant === baseline),
+    )
+  }
+  if (result.entrant.build) {
+    compare('peer', fastest(results, 'peer'))
+    compare('dictionary peer', fastest(results, 'dictionary peer'), false)
+  }
+  compare('bare', fastest(results, 'bare'), false)
+  return row
 }
 
 /** A Markdown table that also reads well in a terminal. */
-export function table(results: Result[]): string {
-  const filled = Object.entries(COLUMNS).filter(([, show]) => results.some(show))
-  const columns = filled.map(([title, show]) => {
-    const cells = results.map(show)
-    const width = Math.max(title.length, ...cells.map(({ length }) => length))
-    return [title, '-'.repeat(width), ...cells].map((cell) => cell.padEnd(width))
+export function table(section: Section): string {
+  const rows = section.results.map((result) => cells(result, section))
+  const columns = [...new Set(rows.flatMap(Object.keys))].map((title) => {
+    const texts = rows.map((row) => row[title] ?? '')
+    const width = Math.max(title.length, ...texts.map(({ length }) => length))
+    return [title, '-'.repeat(width), ...texts].map((text) => text.padEnd(width))
   })
-  const row = (_: unknown, index: number) => `| ${columns.map((cells) => cells[index]).join(' | ')} |`
-  return Array.from({ length: results.length + 2 }, row).join('\n')
+  const line = (_: unknown, index: number) => `| ${columns.map((texts) => texts[index]).join(' | ')} |`
+  return Array.from({ length: rows.length + 2 }, line).join('\n')
 }
 
 /** Bars of each contender's speed as a multiple of bare Express, with the range of the rounds. */
-export function chart(caption: string, sections: { title: string; results: Result[] }[]): string {
+export function chart(caption: string, sections: Section[]): string {
   const [LEFT, WIDTH, ROW] = [345, 380, 20]
-  const longest = Math.max(1, ...sections.flatMap(({ results }) => results.map(({ toBare }) => toBare.most)))
+  const toBare = (result: Result, results: Result[]) => speeds(result, fastest(results, 'bare') as Result)
+  const longest = Math.max(...sections.flatMap(({ results }) => results.flatMap((each) => toBare(each, results))))
   const x = (multiple: number) => Math.round(LEFT + (multiple / longest) * WIDTH)
   const shapes: string[] = []
   let y = 44
   for (const { title, results } of sections) {
     y += ROW + 6
     shapes.push(`<text x="16" y="${y}" font-weight="bold">${title}</text>`)
-    for (const { name, side, toBare } of results.filter((result) => result.side !== 'bare')) {
+    for (const result of results.filter(({ entrant }) => entrant.side !== 'bare')) {
+      const ratios = toBare(result, results)
+      const [least, middle, most] = [Math.min(...ratios), median(ratios), Math.max(...ratios)]
       y += ROW
-      const colour = side === 'kit' ? '#1f6feb' : '#a8b1bb'
+      const colour = result.entrant.side === 'kit' ? '#1f6feb' : '#a8b1bb'
       shapes.push(
-        `<text x="${LEFT - 8}" y="${y}" text-anchor="end">${name}</text>`,
-        `<rect x="${LEFT}" y="${y - 12}" width="${x(toBare.median) - LEFT}" height="15" fill="${colour}"/>`,
-        `<path d="M${x(toBare.least)} ${y - 4.5}H${x(toBare.most)}" stroke="#1f2328"/>`,
-        `<text x="${x(toBare.most) + 6}" y="${y}">${toBare.median.toFixed(2)}×</text>`,
+        `<text x="${LEFT - 8}" y="${y}" text-anchor="end">${result.name}</text>`,
+        `<rect x="${LEFT}" y="${y - 12}" width="${x(middle) - LEFT}" height="15" fill="${colour}"/>`,
+        `<path d="M${x(least)} ${y - 4.5}H${x(most)}" stroke="#1f2328"/>`,
+        `<text x="${x(most) + 6}" y="${y}">${middle.toFixed(2)}×</text>`,
       )
     }
   }

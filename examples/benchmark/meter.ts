@@ -1,0 +1,110 @@
+// Measures CPU time, with the apps' turns so short that whatever disturbs one disturbs all. It needs Linux.
+import { execFileSync } from 'node:child_process'
+import { readdirSync, readFileSync } from 'node:fs'
+import { setTimeout as sleep } from 'node:timers/promises'
+import { redisCounts } from './deployment'
+import type { Instance, Mode } from './instance'
+import type { Result } from './report'
+import type { Scenario } from './scenarios'
+import { interquartileMean, mean, shuffled, sum } from './statistics'
+
+/** Requests that an app gets in a round: two waves of 64. */
+const TURN = 128
+const WARM_UP_ROUNDS = 250
+const ROUNDS = 300
+const COUNTING_ROUNDS = 10
+
+export function cpuMeter(): Mode {
+  if (process.platform !== 'linux') throw new Error('--cpu needs Linux, which tells the CPU time of any process.')
+  // The apps and servers inherit both settings. On one core, and with no process preempting another as it wakes, an app
+  // finds a whole wave waiting, so its batches are the same size on a busy machine as on an idle one.
+  const currentCore = readFileSync('/proc/self/stat', 'utf8').split(') ')[1]?.split(' ')[36]
+  execFileSync('taskset', ['--all-tasks', '--pid', '--cpu-list', `${currentCore}`, `${process.pid}`])
+  execFileSync('chrt', ['--all-tasks', '--batch', '--pid', '0', `${process.pid}`])
+  return {
+    nodeFlags: ['--single-threaded', '--no-memory-reducer'],
+    measure,
+    ratio: (ratios) => interquartileMean(ratios).toFixed(3),
+  }
+}
+
+/** Adds up all threads, since zlib works on Node's thread pool. */
+function cpuMicroseconds(pid: number | undefined): number {
+  const read = (thread: string) => Number.parseInt(readFileSync(`/proc/${pid}/task/${thread}/schedstat`, 'latin1'), 10)
+  return sum(readdirSync(`/proc/${pid}/task`).map(read)) / 1000
+}
+
+/** Gives each app one turn. */
+async function round(instances: Instance[], { users, restMs }: Scenario): Promise<void> {
+  if (restMs && Number(instances[0]?.position) % users < TURN) await sleep(restMs)
+  for (const instance of shuffled(instances)) await instance.send(TURN)
+}
+
+async function measure(instances: Instance[], scenario: Scenario, rounds?: number): Promise<Result[]> {
+  const play = async (count: number, afterEach?: () => void) => {
+    for (let played = 0; played < count; played++) {
+      await round(instances, scenario)
+      afterEach?.()
+    }
+  }
+  /** How much each app's counter grows for a request. */
+  const count = async (start: Counter, stop: Counter) => {
+    const before = await Promise.all(instances.map(start))
+    await play(COUNTING_ROUNDS)
+    const after = await Promise.all(instances.map(stop))
+    return after.map((value, index) => (value - Number(before[index])) / (COUNTING_ROUNDS * TURN))
+  }
+  const share = 1 / (scenario.weight ?? 1)
+  const timedRounds = rounds ?? ROUNDS * share
+
+  // Redis's housekeeping would count for more, the longer the other apps' turns take.
+  for (const client of instances.flatMap(({ deployment }) => deployment.clients)) await client.config('SET', 'hz', 1)
+  await play(WARM_UP_ROUNDS * share)
+
+  const checks = await Promise.all(instances.map((instance) => instance.watch()))
+  const commandsBefore = await Promise.all(instances.map(commands))
+  const clocks = instances.map(({ app, deployment }) => ({ app: clock([app.pid]), redis: clock(deployment.pids) }))
+  await play(timedRounds, () => {
+    for (const { app, redis } of clocks) for (const each of [app, redis]) each.lap()
+  })
+  const commandsAfter = await Promise.all(instances.map(commands))
+  await Promise.all(checks.map((check) => check(timedRounds * TURN)))
+
+  const bytes = await count(
+    (instance) => instance.probe('startBytes'),
+    (instance) => instance.probe('stopBytes'),
+  )
+  const promises = await count(
+    (instance) => instance.probe('startPromises'),
+    (instance) => instance.probe('stopPromises'),
+  )
+  return instances.map(({ name, entrant }, index) => {
+    const { app, redis } = clocks[index] as (typeof clocks)[number]
+    const sent = Number(commandsAfter[index]) - Number(commandsBefore[index])
+    const figures = {
+      'app µs': interquartileMean(app.laps).toFixed(1),
+      'mean µs': mean(app.laps).toFixed(0),
+      'Redis µs': entrant.side === 'bare' ? '' : interquartileMean(redis.laps).toFixed(1),
+      kB: (Number(bytes[index]) / 1000).toFixed(1),
+      promises: Number(promises[index]).toFixed(1),
+      commands: (sent / (timedRounds * TURN)).toFixed(2),
+    }
+    return { name, entrant, costs: app.laps, redisCosts: redis.laps, figures }
+  })
+}
+
+type Counter = (instance: Instance) => Promise<number>
+
+const commands: Counter = async ({ deployment }) => (await redisCounts(deployment)).commands
+
+/** A lap is the microseconds that some processes spent on a request since the last lap. */
+function clock(pids: (number | undefined)[]) {
+  const laps: number[] = []
+  let last = sum(pids.map(cpuMicroseconds))
+  const lap = () => {
+    const now = sum(pids.map(cpuMicroseconds))
+    laps.push((now - last) / TURN)
+    last = now
+  }
+  return { laps, lap }
+}
