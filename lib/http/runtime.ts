@@ -1,7 +1,30 @@
-// Where HTTP/1.1, HTTP/2 and the adapters for serverless platforms differ.
-import type { ServerResponse } from 'node:http'
+// Where Node's versions, HTTP/1.1, HTTP/2 and the adapters for serverless platforms differ.
+import type { IncomingMessage, ServerResponse } from 'node:http'
 import type { ServerHttp2Stream } from 'node:http2'
 import { Duplex } from 'node:stream'
+
+const MAKES_CLASS_PER_REQUEST = Number.parseInt(process.versions.node, 10) < 24
+const PREPARED = Symbol('prepared')
+
+/**
+ * Every middleware calls this first. Before Node 24, once Express has set the prototypes of `req` and `res`, V8 makes a new
+ * hidden class for each field that is added to them. No two requests share one, so every access misses its inline cache.
+ * Deleting a field turns the objects into hash tables, which do share a class.
+ */
+export function prepareRequest(req: IncomingMessage & { [PREPARED]?: true }, res: object): void {
+  if (!MAKES_CLASS_PER_REQUEST || req[PREPARED]) return
+  deleteAndRestore(req, 'httpVersionMajor')
+  deleteAndRestore(res, 'sendDate')
+  req[PREPARED] = true
+}
+
+function deleteAndRestore(target: object, name: string): void {
+  if (!Object.hasOwn(target, name)) return
+  const fields = target as Record<string, unknown>
+  const value = fields[name]
+  delete fields[name]
+  fields[name] = value
+}
 
 export function getHttp2Stream(res: ServerResponse): ServerHttp2Stream | undefined {
   const { stream } = res as { stream?: ServerHttp2Stream }
@@ -42,11 +65,11 @@ export function adapterWouldReturnEarly(res: ServerResponse): boolean {
 
 /**
  * Appends to a header after `writeHead`, if the head has not gone out yet. Over HTTP/1, Node keeps the head as text until
- * the first chunk of the body. Over HTTP/2 it is sent at once, so this does nothing.
+ * the first chunk of the body. After that, and over HTTP/2, which sends it at once, this has no effect.
  */
 export function appendToUnsentHeader(res: ServerResponse, name: string, suffix: string): void {
-  const state = res as { _header?: unknown; _headerSent?: boolean }
-  if (typeof state._header !== 'string' || state._headerSent) return
+  const state = res as { _header?: unknown }
+  if (typeof state._header !== 'string') return
   const line = `\r\n${name}: ${res.getHeader(name)}`
   state._header = state._header.replace(`${line}\r\n`, () => `${line}${suffix}\r\n`)
 }

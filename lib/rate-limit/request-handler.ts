@@ -1,5 +1,6 @@
 // What `rateLimit()` and `concurrencyLimit()` do alike with a request.
 import type { NextFunction, Request, Response } from 'express'
+import { prepareRequest } from '../http/runtime'
 import { KitError } from '../shared/errors'
 import type { FromRequest } from './types'
 
@@ -12,6 +13,7 @@ export function createMiddleware(
   handleRequest: (req: Request, res: Response, next: NextFunction) => Promise<Outcome>,
 ) {
   return function middleware(req: Request, res: Response, next: NextFunction): Promise<void> {
+    prepareRequest(req, res)
     return handleRequest(req, res, next).then(
       (outcome) => void (outcome === 'pass' && next()),
       // Express treats next(undefined) as success, so a rejection without a reason would let the request through.

@@ -1,8 +1,6 @@
 import type { Response } from 'express'
-import { bufferUntil } from '../http/hold'
-import { intercept } from '../http/interceptor'
+import { addHooks } from '../http/gate'
 import { isDisconnected } from '../http/runtime'
-import type { Sink } from '../http/sink'
 
 /**
  * Runs `task` when the app ends the response, and holds the end back until the task has finished. The client's next
@@ -11,17 +9,7 @@ import type { Sink } from '../http/sink'
  */
 export function beforeEnd(res: Response, task: () => Promise<unknown>): void {
   if (res.writableEnded) return void task()
-  let held: Sink | undefined
-  const client: Sink = intercept(res, (method, args) => {
-    if (method === 'end' && !held) {
-      const done = Promise.resolve().then(task)
-      held = bufferUntil(
-        res,
-        done.then(() => client),
-      )
-    }
-    return (held ?? client)(method, args)
-  })
+  addHooks(res, { beforeEnd: () => Promise.resolve().then(task) })
 }
 
 /** Calls `listener` when the response has been sent or its connection has closed, or at once if that has happened. */

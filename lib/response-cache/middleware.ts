@@ -1,5 +1,6 @@
 import type { RequestHandler } from 'express'
 import onHeaders from 'on-headers'
+import { prepareRequest } from '../http/runtime'
 import { badOption } from '../shared/validate'
 import { markBypass } from './cache-status'
 import { parseConfig, type ResponseCacheOptions } from './options'
@@ -27,6 +28,7 @@ export function responseCache(options: ResponseCacheOptions): ResponseCache {
   const config = parseConfig(options)
 
   const middleware: RequestHandler = (req, res, next) => {
+    prepareRequest(req, res)
     const { method } = req
     if (method !== 'GET' && method !== 'HEAD') {
       if (method !== 'OPTIONS' && method !== 'TRACE') purgeOnSuccess(req, res, config)

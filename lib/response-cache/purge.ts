@@ -1,7 +1,5 @@
 import type { Request, Response } from 'express'
-import { bufferUntil } from '../http/hold'
-import { intercept } from '../http/interceptor'
-import { applyHead, type Sink } from '../http/sink'
+import { addHooks } from '../http/gate'
 import { KitError } from '../shared/errors'
 import type { CacheConfig } from './options'
 import { extractPath, getHost, pathTagKey } from './request/cache-key'
@@ -19,18 +17,9 @@ export function purgeOnSuccess(req: Request, res: Response, config: CacheConfig)
     const context = `A ${req.method} succeeded, but the cached responses to its path may not have been purged`
     config.store.redis.report(new KitError(code, `${context}. ${message}`, { cause }))
   }
-  let sink: Sink = (method, args) => {
-    if (method === 'writeHead') applyHead(res, args)
-    const purged = res.statusCode < 400 && purge([req.originalUrl, ...findLocations(req, res)], config).catch(report)
-    sink = purged
-      ? bufferUntil(
-          res,
-          purged.then(() => client),
-        )
-      : client
-    return sink(method, args)
-  }
-  const client = intercept(res, (method, args) => sink(method, args))
+  const beforeHead = () =>
+    res.statusCode < 400 ? purge([req.originalUrl, ...findLocations(req, res)], config).catch(report) : undefined
+  addHooks(res, { beforeHead })
 }
 
 /** A response must not invalidate another origin's responses. */

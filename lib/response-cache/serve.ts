@@ -1,6 +1,6 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express'
 import { ageMs, type EntryKeys, type PeekResult, type ReadResult } from '../cache/core/store'
-import { whenReleased } from '../http/hold'
+import { addHooks } from '../http/gate'
 import { isDisconnected } from '../http/runtime'
 import { publisher } from '../shared/events'
 import { performance } from '../shared/timers'
@@ -128,9 +128,17 @@ export class CacheLookup {
     }
     const body = this.#replay(stored)
     const late = new LateHeaders(res, config)
+    let headWentOut = false
+    // The body is seen only after the head has passed earlier middleware.
+    addHooks(res, {
+      recording: true,
+      onBody() {
+        headWentOut = true
+        return undefined
+      },
+    })
     res.once('close', () => {
       // Earlier middleware does not see the refresh, so this is its only chance to say that the request's page is personal.
-      const headWentOut = res.headersSent && !whenReleased(res)
       if (!headWentOut || late.findReasonNotToStore()) return
       const refresh = createRefresh()
       const context = { ...refresh, config, key, entryKeys: this.#entryKeys, stored, fwd: 'stale' as const }

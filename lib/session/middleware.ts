@@ -2,6 +2,7 @@ import { randomBytes, randomUUID } from 'node:crypto'
 import type { IncomingMessage } from 'node:http'
 import type { TLSSocket } from 'node:tls'
 import type { NextFunction, Request, RequestHandler } from 'express'
+import { prepareRequest } from '../http/runtime'
 import { badOption, callable, parseOptions } from '../shared/validate'
 import { DEFAULT_COOKIE } from './cookie/cookie'
 import { CookieHeader, type PresentedCookie } from './cookie/header'
@@ -88,6 +89,7 @@ export function session(options: SessionOptions): SessionMiddleware {
   }
 
   const middleware: RequestHandler = (req, res, next: NextFunction) => {
+    prepareRequest(req, res)
     if (req.session) return next()
     const appCookie = cookieSettings.attributesFor(req)
     if (!isUnderPath(req, appCookie.path)) return next()

@@ -1,12 +1,11 @@
 import type { Request, Response } from 'express'
-import onHeaders from 'on-headers'
+import { addHooks, type Gate, type Hooks } from '../http/gate'
 import { KitError } from '../shared/errors'
 import { assertValidCookie, type CookieAttributes, findCookieOverrides } from './cookie/cookie'
 import { formatToken, type PresentedCookie } from './cookie/header'
 import { type CookieContext, CookieSender, type RequestFacts } from './cookie/sender'
 import type { Data } from './data'
 import { rethrowWithStatus, withStatus } from './errors'
-import { type Hooks, holdResponse } from './hold-response'
 import { IdChange, type IdContext } from './id-change'
 import type { SessionSettings } from './options'
 import { PendingOperations } from './pending-operations'
@@ -70,9 +69,7 @@ export class RequestState implements Hooks, RequestSession, SessionOperations {
     const isReadable = !replacement || (replacement.status === 'signed-in' && replacement.isReadable)
     if (presented && loaded && isReadable) this.#attachSession(presented.id, loaded)
     else this.#attachSession(this.context.generateId(req))
-    if (!canSendHeaders) return
-    onHeaders(this.res, () => this.#sendCookie())
-    holdResponse(this.res, this)
+    if (canSendHeaders) addHooks(this.res, this)
   }
 
   /** The id that the session will have once its present data is saved. */
@@ -124,7 +121,7 @@ export class RequestState implements Hooks, RequestSession, SessionOperations {
   }
 
   /** Saves the session before the response starts, so that the browser's next request finds the changes. */
-  beforeFirstByte(): Promise<void> | undefined {
+  beforeHead(): Promise<void> | undefined {
     const saving = this.#saveAll()
     return (saving ? saving.then(() => this.#prepareCookie()) : this.#prepareCookie())?.catch(rethrowWithStatus)
   }
@@ -132,10 +129,15 @@ export class RequestState implements Hooks, RequestSession, SessionOperations {
   /**
    * Saves what changed while the response was streaming. It is too late for an error status, so errors are reported.
    */
-  beforeEnd(): Promise<void> | undefined {
+  beforeEnd({ streamed }: Gate): Promise<void> | undefined {
+    if (!streamed) return undefined
     // Storing a new session is useless once its cookie can no longer be sent.
     if (!this.#tracked.stored && !this.#ids.canTellClient) return undefined
     return this.#saveAll()?.catch((error) => this.report(error))
+  }
+
+  onError(error: unknown): void {
+    this.report(error)
   }
 
   /** One failure can arrive twice, from the app's own call and from the response that waited for it. */
@@ -201,7 +203,7 @@ export class RequestState implements Hooks, RequestSession, SessionOperations {
   }
 
   /** Runs just before the headers are written. */
-  #sendCookie(): void {
+  onHead(): void {
     this.#ids.canTellClient = false
     const live = this.#liveSession
     if (live) this.#cookie.send(this.res, this.#tracked.id, live)

@@ -3,11 +3,10 @@
 import type { EventEmitter } from 'node:events'
 import type { ServerResponse } from 'node:http'
 import type { Duplex, Readable } from 'node:stream'
-import { isReleasing } from '../../http/hold'
-import { override } from '../../http/override'
 import { getHttp2Stream, getTransport, isDisconnected } from '../../http/runtime'
 import { clearTimeout, setImmediate, setTimeout } from '../../shared/timers'
 import type { CacheConfig } from '../options'
+import { override } from './override'
 
 /** A handler that knows that its client has left may never answer. After this much silence, a waiting request takes over. */
 const MAX_SILENCE_MS = 2000
@@ -110,7 +109,6 @@ export class DisconnectWatch {
     const { res } = this
     this.#watchesFlags = true
     const noteRead = (actual: unknown) => {
-      if (isReleasing()) return actual
       this.#handlerKnows = true
       this.#limitSilence()
       return actual
@@ -118,7 +116,7 @@ export class DisconnectWatch {
     for (const target of [res, res.req, this.#transport as Duplex]) {
       for (const flag of ['destroyed', 'closed', 'aborted', 'writable']) override(target, flag, noteRead)
       override(target, 'destroy', (destroy) => (error?: Error) => {
-        if (!isReleasing()) this.giveUp()
+        this.giveUp()
         return (destroy as Duplex['destroy']).call(target, error)
       })
     }

@@ -1,9 +1,7 @@
 import type { IncomingHttpHeaders } from 'node:http'
 import type { Response } from 'express'
 import { type LoadResult, tooLargeError } from '../../cache/core/store'
-import { bufferUntil, whenReleased } from '../../http/hold'
-import { type Client, interceptHead } from '../../http/interceptor'
-import { type BodySink, discard } from '../../http/sink'
+import { addHooks, type Gate, type Hooks, type Wait } from '../../http/gate'
 import { type ForwardReason, getCacheStatus, markStored, setCacheStatus } from '../cache-status'
 import type { CacheConfig } from '../options'
 import type { CacheKey } from '../request/cache-key'
@@ -12,7 +10,6 @@ import { convertToNotModified } from './conditional'
 import { DisconnectWatch } from './disconnect'
 import { HeaderDiff } from './header-diff'
 import { LateHeaders } from './late-headers'
-import { recordBody, replaceBody } from './record-body'
 import { freshen, setValidators } from './revalidation'
 import { notStorable } from './storability'
 import { createHitForMiss, replay, type StoredResponse } from './stored-response'
@@ -54,6 +51,9 @@ export class ResponseRecorder {
   readonly #check: ResponseCheck
   /** Only for a load, which other requests may be waiting for. */
   readonly #watch: DisconnectWatch | undefined
+  readonly #hooks: Hooks = {
+    beforeHead: (gate) => (this.res.statusCode >= 500 ? this.#onServerError(gate) : this.#onHead(gate)),
+  }
 
   constructor(
     private readonly res: RecordedResponse,
@@ -69,7 +69,7 @@ export class ResponseRecorder {
     this.#diff = new HeaderDiff(res)
     this.#check = new ResponseCheck(res, config, key, this.#requestHeaders)
     if (options.committed) this.#watch = new DisconnectWatch(res, config, () => this.#finish({ status: 'incomplete' }))
-    interceptHead(res, (client) => (res.statusCode >= 500 ? this.#onServerError(client) : this.#onHead(client)))
+    addHooks(res, this.#hooks)
     res[RECORDER] = this
   }
 
@@ -88,30 +88,26 @@ export class ResponseRecorder {
     if (this.#isStorable) markStored(this.res)
   }
 
-  #onHead(client: Client): BodySink {
+  #onHead(gate: Gate): undefined {
     const { res, options } = this
+    const { statusCode } = res
     const revalidated = res.statusCode === 304 ? options.revalidate : undefined
     const isOtherVersion = revalidated && !freshen(this.#diff, revalidated)
     const checked = isOtherVersion ? notStorable('validator') : this.#check.checkHead(this.#diff, options.knownVary)
-    const contentLength = Number(res.getHeader('Content-Length'))
+    const contentLength = Number(res.getHeader('Content-Length') ?? (revalidated ? undefined : gate.body?.length))
     const clientHasIt = options.replaceValidators && convertToNotModified(res, this.#requestHeaders)
-    let sink = client.body
-    if (clientHasIt) sink = replaceBody(sink, undefined)
-    else if (revalidated) sink = replaceBody(sink, revalidated.body)
+    if (clientHasIt) gate.replace()
+    else if (revalidated) gate.replace(revalidated.body)
     const setOutcome = this.#startCacheStatus(revalidated ? '; fwd-status=304' : '')
 
     if (!checked.storable) {
       setOutcome(`; detail=${checked.detail}`)
-      client.writeHead()
       // An error such as a 429 is about one request, so the stored response stays for others.
       const isClientError = checked.detail === 'status' && res.statusCode >= 400
       const hasStored = options.fwd === 'stale' || options.fwd === 'request'
       if (isClientError && hasStored) this.#finish({ status: 'error', statusCode: res.statusCode })
       else this.#finishAsHitForMiss()
-      if (sink === client.body) return sink
-      // Neither the client nor the cache needs the handler's body, so the client does not wait for it.
-      sink('end', [])
-      return discard
+      return
     }
 
     const { metadata } = checked
@@ -119,7 +115,7 @@ export class ResponseRecorder {
     setOutcome(options.detail ? `; detail=${options.detail}` : '')
     const late = new LateHeaders(res, this.config)
     // Earlier middleware may set headers inside `writeHead`. Cache-Status must be corrected before that call returns.
-    // Assigned directly, the function would keep the request in memory: see `intercept`.
+    // Assigned directly, the function would keep the request in memory.
     const onSet = (name: string) => {
       const rechecked = name === 'cache-status' ? checked : this.#check.recheck(metadata, late)
       if (rechecked.storable) return
@@ -127,84 +123,65 @@ export class ResponseRecorder {
       this.#finishAsHitForMiss()
     }
     this.#diff.onSet = onSet
-    client.writeHead()
-    return this.#record(sink, { metadata, late, contentLength, body: revalidated?.body })
+    this.#record({ metadata, late, statusCode, contentLength, body: revalidated?.body })
   }
 
-  #record(
-    sink: BodySink,
-    head: { metadata: Metadata; late: LateHeaders; contentLength: number; body?: Buffer },
-  ): BodySink {
-    const { res, config, options } = this
-    const { statusCode } = res
+  #record(head: {
+    metadata: Metadata
+    late: LateHeaders
+    statusCode: number
+    contentLength: number
+    body?: Buffer
+  }): void {
+    const { config, options } = this
     const { contentLength } = head
-    const onTooLarge = (size: number) => {
-      config.store.redis.report(tooLargeError(size, config.maxSize))
-      this.#finishAsHitForMiss()
-    }
-    const onComplete = (written: Buffer) => {
-      const body = head.body ?? written
+    const chunks: Buffer[] = []
+    let size = 0
+    const onBody = (chunk: Buffer, isEnd: boolean, gate: Gate): Wait => {
+      this.#watch?.noteWrite()
+      if (this.#watch?.clientLeft) gate.replace()
+      chunks.push(chunk)
+      size += chunk.length
+      const tooLarge = size > config.maxSize
+      // A client that has Content-Length bytes may disconnect before the handler calls `end`, so that is complete too.
+      if (!tooLarge && !isEnd && size !== contentLength) return undefined
+      this.#hooks.recording = false
+      if (tooLarge) {
+        config.store.redis.report(tooLargeError(size, config.maxSize))
+        return void this.#finishAsHitForMiss()
+      }
+      const body = head.body ?? Buffer.concat(chunks)
       // A bare `end()` is how a handler gives up, so a length of 0 proves nothing.
       const cutShort =
         this.#watch?.isCutShort(contentLength > 0) || (contentLength >= 0 && contentLength !== body.length)
       // An error handler may end a response that had begun. The status that it sets too late is the only sign of that.
-      if (cutShort || res.statusCode !== statusCode) this.#finish({ status: 'incomplete' })
-      else void this.#finishWithBody(head.metadata, head.late, body)
+      if (cutShort || gate.failed || gate.status !== head.statusCode) this.#finish({ status: 'incomplete' })
+      else this.#finishWithBody(head.metadata, head.late, body)
       return options.committed
-        ? bufferUntil(
-            res,
-            options.committed.then(() => sink),
-          )
-        : sink
     }
-    const toClient: BodySink = (method, args) => {
-      this.#watch?.noteWrite()
-      if (!this.#watch?.clientLeft || method === 'end') return sink(method, args)
-      discard(method, args)
-      // Once the body is too large to store, nobody needs the rest, and false pauses its source.
-      return false
-    }
-    return recordBody(toClient, { maxSize: config.maxSize, contentLength, onTooLarge, onComplete })
+    Object.assign(this.#hooks, { recording: true, onBody })
   }
 
-  async #finishWithBody(metadata: Metadata, late: LateHeaders, body: Buffer): Promise<void> {
-    this.#watch?.stop()
-    // While a session is being saved, the head has not gone out, and earlier middleware has yet to add to it.
-    const { res } = this
-    const headHeld = whenReleased(res)
-    if (headHeld) await headHeld
+  #finishWithBody(metadata: Metadata, late: LateHeaders, body: Buffer): void {
     const checked = this.#check.recheck(metadata, late)
-    if (!checked.storable) return this.#finishAsHitForMiss()
+    if (!checked.storable) return void this.#finishAsHitForMiss()
     if (metadata.head.status !== 204) checked.metadata.head.set.push(['Content-Length', `${body.length}`])
     this.#finish({ status: 'storable', result: { body, ...checked.metadata } })
   }
 
-  #onServerError(client: Client): BodySink {
+  #onServerError(gate: Gate): Wait {
     const { res, options } = this
     const { statusCode } = res
     this.#finish({ status: 'error', statusCode })
-    const answer = (stale?: StoredResponse): BodySink => {
+    const answer = (stale?: StoredResponse): undefined => {
       if (stale) this.#diff.undo()
       const body = stale && replay(res, stale, this.#requestHeaders)
       this.#startCacheStatus(`; fwd-status=${statusCode}`)(`; detail=${stale ? 'stale-if-error' : 'status'}`)
-      client.writeHead()
-      if (!stale) return client.body
-      client.body('end', [body])
-      return discard
+      if (stale) gate.replace(body)
     }
-    if (!options.staleIfError) return answer()
-    let sink: BodySink | undefined
-    const destination = options.staleIfError(this.#requestHeaders).then(
-      (stale): BodySink =>
-        (method, args) => {
-          if (sink) return sink(method, args)
-          sink = answer(stale)
-        },
-    )
-    const held = bufferUntil(res, destination)
-    // This first call makes the head count as sent, and on release it is the one that picks the answer.
-    held('writeHead', [statusCode as never])
-    return held
+    return options.staleIfError
+      ? options.staleIfError(this.#requestHeaders).then((stale) => () => answer(stale))
+      : answer()
   }
 
   /** Returns a function that sets the rest of this cache's Cache-Status. It may be called again until the head is out. */

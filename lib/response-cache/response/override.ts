@@ -25,17 +25,3 @@ export function override(target: object, name: string, read: (actual: unknown) =
     own = undefined
   }
 }
-
-/**
- * Makes `target[name]` read as `value`. A plain field is assigned, and is assigned back later. That is much faster than
- * `override`, because V8 turns an object into a hash table when one of its fields becomes an accessor or is deleted.
- */
-export function overrideWithValue(target: object, name: string, value: unknown): Undo {
-  const fields = target as Record<string, unknown>
-  const actual = fields[name]
-  const isPlainField = !Object.getOwnPropertyDescriptor(target, name)?.get && Reflect.set(target, name, value)
-  if (!isPlainField) return override(target, name, () => value)
-  return () => {
-    if (fields[name] === value) fields[name] = actual
-  }
-}

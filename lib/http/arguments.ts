@@ -1,25 +1,28 @@
-// The calls that send a response, as data.
-
+// Reads and checks the arguments of the calls that send a response, as Node would, so that the calls can be put off.
 import { ServerResponse } from 'node:http'
 import { Writable } from 'node:stream'
+import { isUint8Array } from 'node:util/types'
 import onHeaders from 'on-headers'
-import { nextTick } from '../shared/timers'
 import { getHttp2Stream } from './runtime'
 
-export type Method = 'writeHead' | 'flushHeaders' | 'write' | 'end'
+export interface Call {
+  method: 'writeHead' | 'flushHeaders' | 'write' | 'end'
+  args: unknown[]
+  copy: Buffer | undefined
+}
 
-/** Receives the calls that send a response. Only the result for `write` counts: false asks the writer to pause. */
-export type Sink<Args extends unknown[] = unknown[]> = (method: Method, args: Args) => unknown
+/** Returns the bytes of a `write` or an `end`. From then on, the call does not depend on the app's own buffer. */
+export function copyChunk(call: Call): Buffer {
+  if (call.copy) return call.copy
+  const [chunk, encoding] = call.args
+  if (isUint8Array(chunk)) call.args[0] = call.copy = Buffer.from(chunk)
+  else if (typeof chunk !== 'string') call.copy = Buffer.alloc(0)
+  else call.copy = Buffer.from(chunk, typeof encoding === 'string' ? (encoding as BufferEncoding) : undefined)
+  return call.copy
+}
 
-export type BodyArgs = [chunk?: Buffer, callback?: () => void]
-/** A sink for the calls that follow the head, with their arguments in one form. */
-export type BodySink = Sink<BodyArgs>
-
-/** The sink that sends nothing, and tells the caller that all went well. */
-export function discard(_method: Method, args: unknown[]): boolean {
-  const callback = args.at(-1)
-  if (typeof callback === 'function') nextTick(callback)
-  return true
+export function findCallback(args: unknown[]): (() => void) | undefined {
+  return args.find((arg) => typeof arg === 'function') as (() => void) | undefined
 }
 
 /** on-headers wraps a `writeHead` in one that first moves its arguments onto `this`. Here it wraps an empty one. */
@@ -39,12 +42,8 @@ export function applyHead(res: ServerResponse, args: unknown[]): void {
 }
 
 /** Throws what Node throws for a bad chunk or encoding, so that the error reaches the caller of a call that is put off. */
-export function assertValidChunk(
-  res: ServerResponse,
-  method: Method,
-  [chunk, encoding]: unknown[],
-  ended: boolean,
-): void {
+export function assertValidChunk(res: ServerResponse, { method, args }: Call, ended: boolean): void {
+  const [chunk, encoding] = args
   const isHttp2 = Boolean(getHttp2Stream(res))
   if (method === 'flushHeaders' || (ended && (method === 'end' || isHttp2))) return
   if (method === 'end' && (typeof chunk === 'function' || (isHttp2 ? chunk == null : !chunk))) return

@@ -1,0 +1,122 @@
+// Sends a copy of a request through the whole app, over a connection in memory, while no client waits for the answer.
+import { createServer, type IncomingMessage, type RequestListener, request } from 'node:http'
+import type { Server } from 'node:net'
+import { Duplex, finished } from 'node:stream'
+import type { TLSSocket } from 'node:tls'
+import type { Request } from 'express'
+import { clearTimeout, setTimeout } from '../shared/timers'
+
+export interface DetachedRequest {
+  /**
+   * Sends a GET without a body, and discards the response's body. Resolves with the status when the response has ended.
+   * Rejects if it is cut short, or after `timeout` milliseconds, when the handler sees its client hang up.
+   * `headers` replace the client's own. Their names are in lower case, and `undefined` removes one.
+   */
+  send(options: { headers?: Record<string, string | undefined>; timeout: number }): Promise<number>
+}
+
+/** These describe the client's connection or its request's body. HTTP/2's pseudo-headers begin with a colon. */
+const NOT_COPIED = /^(:|(connection|keep-alive|upgrade|http2-settings|te|expect|content-length|transfer-encoding)$)/
+/** The real server has applied its own limit, which may be above Node's default. */
+const maxHeaderSize = 1 << 20
+
+/** One end of a connection in memory. */
+class MemorySocket extends Duplex {
+  peer!: MemorySocket
+  #onTaken: (() => void) | undefined
+
+  override _read(): void {
+    const onTaken = this.#onTaken
+    this.#onTaken = undefined
+    onTaken?.()
+  }
+
+  override _write(chunk: Buffer, _encoding: string, done: () => void): void {
+    if (chunk.length === 0) return void done()
+    this.peer.#onTaken = done
+    this.peer.push(chunk)
+  }
+
+  override _final(done: () => void): void {
+    this.peer.push(null)
+    done()
+  }
+
+  override _destroy(error: Error | null, done: (error: Error | null) => void): void {
+    if (!this.writableFinished) this.peer.push(null)
+    done(error)
+  }
+
+  // Handlers that stream call these on `req.socket`.
+  setTimeout(): this {
+    return this
+  }
+  setNoDelay(): this {
+    return this
+  }
+  setKeepAlive(): this {
+    return this
+  }
+}
+
+export function isDetached(req: IncomingMessage): boolean {
+  return req.socket instanceof MemorySocket
+}
+
+/** Call this while the client is still connected, because a closed socket forgets its address. */
+export function copyRequest(req: Request): DetachedRequest {
+  const socket = req.socket as TLSSocket & { server?: Server }
+  const { remoteAddress, remotePort, remoteFamily, localAddress, localPort, encrypted, authorized, server } = socket
+  const connection = { remoteAddress, remotePort, remoteFamily, localAddress, localPort, encrypted, authorized }
+  const app = findRootApp(req)
+
+  const send: DetachedRequest['send'] = ({ headers = {}, timeout }) =>
+    new Promise((resolve, reject) => {
+      const [client, served] = [new MemorySocket(), new MemorySocket()]
+      client.peer = Object.assign(served, connection, { getPeerCertificate: socket.getPeerCertificate?.bind(socket) })
+      served.peer = client
+      // An app that is mounted on a router does not know its parent, so the server's own listeners are the surer way in.
+      const listeners = (server?.listeners('request') ?? []) as RequestListener[]
+      createServer({ maxHeaderSize, requireHostHeader: false }, (copy, res) => {
+        // Serverless adapters set the address on the request itself.
+        if (Object.hasOwn(req, 'ip')) Object.assign(copy, { ip: req.ip })
+        for (const listener of listeners.length ? listeners : [app]) listener.call(server, copy, res)
+      }).emit('connection', served)
+
+      const options = { path: req.originalUrl, headers: copyHeaders(req, headers), maxHeaderSize }
+      const outgoing = request({ ...options, createConnection: () => client })
+      const settle = (error: unknown, status = 0) => {
+        clearTimeout(timer)
+        client.destroy()
+        if (error) reject(error)
+        else resolve(status)
+      }
+      const timer = setTimeout(
+        () => settle(new Error(`The response did not end within ${timeout} ms`)),
+        timeout,
+      ).unref()
+      outgoing.on('response', (res) => finished(res.resume(), (error) => settle(error, res.statusCode)))
+      outgoing.on('error', settle).end()
+    })
+  return { send }
+}
+
+function findRootApp(req: Request): RequestListener {
+  let app = req.app as RequestListener & { parent?: typeof app }
+  while (app.parent) app = app.parent
+  return app
+}
+
+/** Takes the headers as the client sent them, since middleware may have changed `req.headers` and will do so again. */
+function copyHeaders(req: IncomingMessage, changes: Record<string, string | undefined>): string[] {
+  // Some serverless adapters fill in only `headers`.
+  const raw = req.rawHeaders.length ? req.rawHeaders : Object.entries(req.headers).flat()
+  const headers: string[] = []
+  for (let index = 0; index < raw.length; index += 2) {
+    const name = raw[index] === ':authority' ? 'host' : String(raw[index])
+    const lowerName = name.toLowerCase()
+    if (!NOT_COPIED.test(lowerName) && !Object.hasOwn(changes, lowerName)) headers.push(name, String(raw[index + 1]))
+  }
+  for (const [name, value] of Object.entries(changes)) if (value !== undefined) headers.push(name, value)
+  return headers
+}
