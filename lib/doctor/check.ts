@@ -1,6 +1,6 @@
 import { withoutData } from '../redis/errors'
 import type { CommonOptions, commonOptions } from '../redis/scoped-client'
-import type { Client } from '../redis/shards/topology'
+import type { Client } from '../redis/topology'
 import { withTimeout } from '../shared/async'
 import type { Settings } from '../shared/validate'
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env node
 import { parseArgs } from 'node:util'
-import { parseUrl } from '../redis/client/url'
+import { parseUrl } from '../redis/connect/url'
 import { commonOptions } from '../redis/scoped-client'
 import { clean } from '../shared/validate'
 import type { Check } from './check'

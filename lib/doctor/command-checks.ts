@@ -2,7 +2,7 @@
 
 import { ScopedClient } from '../redis/scoped-client'
 import { defineScript } from '../redis/script'
-import { writeMarker } from '../redis/shards/server-scripts'
+import { writeMarker } from '../redis/sharding'
 import type { KitError } from '../shared/errors'
 import { performance, sleep } from '../shared/timers'
 import { type CommonSettings, describeError, type Finding, fail, isDenied, pass, unknown, warn } from './check'

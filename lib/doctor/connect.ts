@@ -1,11 +1,11 @@
-import { NO_HANDSHAKE } from '../redis/client/handshake'
-import { close } from '../redis/client/ioredis-fixes'
-import { openClient } from '../redis/client/open'
-import type { ClientSettings } from '../redis/client/options'
+import { NO_HANDSHAKE } from '../redis/connect/handshake'
+import { close } from '../redis/connect/ioredis-fixes'
+import { openClient } from '../redis/connect/open'
+import type { ClientSettings } from '../redis/connect/options'
+import { withDeadline } from '../redis/deadline'
 import { isOutage, isReply } from '../redis/errors'
-import { withDeadline } from '../redis/sending/deadline'
-import { sampleKeys } from '../redis/shards/routing'
-import type { Client } from '../redis/shards/topology'
+import { sampleKeys } from '../redis/sharding'
+import type { Client } from '../redis/topology'
 
 const CONNECT_TIMEOUT_MS = 4000
 

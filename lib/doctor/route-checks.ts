@@ -1,10 +1,9 @@
 // The checks of how a call reaches its server: topology, key routing and round-trip time.
 
-import { NO_HANDSHAKE_ADVICE } from '../redis/client/handshake'
+import { NO_HANDSHAKE_ADVICE } from '../redis/connect/handshake'
 import { ScopedClient } from '../redis/scoped-client'
-import { sampleKeys } from '../redis/shards/routing'
-import { countKeys, writeMarker } from '../redis/shards/server-scripts'
-import { isCluster, mastersOf } from '../redis/shards/topology'
+import { countKeys, sampleKeys, writeMarker } from '../redis/sharding'
+import { isCluster, mastersOf } from '../redis/topology'
 import { performance } from '../shared/timers'
 import { type CommonSettings, describeError, type Finding, fail, pass, type Target, unknown, warn } from './check'
 import type { Info } from './server-checks'

@@ -1,9 +1,8 @@
 // The checks of what the servers say about themselves.
 
 import type { ScopedClient } from '../redis/scoped-client'
-import { sampleKeys } from '../redis/shards/routing'
-import { readInfo } from '../redis/shards/server-scripts'
-import { mastersOf } from '../redis/shards/topology'
+import { readInfo, sampleKeys } from '../redis/sharding'
+import { mastersOf } from '../redis/topology'
 import { type Finding, fail, pass, type Target, unknown, warn } from './check'
 
 /** The fields of INFO, and the setting `save`. What the server does not tell is missing. */

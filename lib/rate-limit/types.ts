@@ -1,6 +1,6 @@
 import type { NextFunction, Request, RequestHandler, Response } from 'express'
 import type { CommonOptions } from '../redis/scoped-client'
-import type { Client } from '../redis/shards/topology'
+import type { Client } from '../redis/topology'
 import type { Duration } from '../shared/validate'
 import type { AlgorithmName } from './core/algorithms'
 

@@ -22,8 +22,8 @@ export interface Call {
 
 /** A call that waits for its reply. */
 export interface PendingCall extends Call {
-  /** The size of `args`. */
-  bytes: number
+  /** Whether it waits while a deletion of one of its keys is due. The deletions themselves do not. */
+  awaitsDeletions: boolean
   resolve(reply: unknown): void
   reject(error: Error): void
 }
@@ -34,11 +34,10 @@ export interface Operation {
   readonly idempotent: boolean
   /** Whether calls use the connection for large values. */
   readonly bulk: boolean
-  /**
-   * Whether the caller can do its work one key at a time. A call with several keys then does not wait for a moving slot:
-   * it fails at once, with an error whose cause is named `SlotMoving`.
-   */
-  readonly callerSplitsKeys?: boolean
+  /** Whether a call gets one reply for each of its keys, so that the keys can be sent apart. */
+  readonly readsEachKey?: boolean
+  /** Whether a call with several keys fails at once in a moving slot, since its caller can work one key at a time. */
+  readonly callerSplitsKeys?: boolean | undefined
   /** Resolves with one reply or error for each call. */
   execute(calls: Call[], send: Send): Promise<unknown[]>
 }
@@ -46,53 +45,52 @@ export interface Operation {
 /** Calls that will share one command. */
 export class Batch {
   readonly calls: PendingCall[] = []
-  /** One of the batch's keys. They all lie on the same server. */
-  readonly key: string
+  /** The size of the calls' arguments. */
   bytes = 0
   #argumentCount = 0
 
   constructor(
     readonly operation: Operation,
-    first: PendingCall,
-  ) {
-    this.key = first.keys[0]
-    this.add(first)
-  }
-
-  /** A batch of one call that has no arguments. */
-  static single(operation: Operation, keys: Keys, resolve = (_: unknown) => {}, reject = (_: Error) => {}): Batch {
-    return new Batch(operation, { keys, args: [], bytes: 0, resolve, reject })
-  }
+    /** One of the batch's keys. They all lie on the same server. */
+    readonly key: string,
+  ) {}
 
   /** Adds a call, or returns false if the batch is full. */
-  add(call: PendingCall): boolean {
+  add(call: PendingCall, bytes: number): boolean {
     const argumentCount = this.#argumentCount + call.keys.length + call.args.length + EXTRA_ARGUMENTS
     const isFull =
       this.calls.length >= MAX_BATCH_CALLS || this.bytes >= MAX_BATCH_BYTES || argumentCount > MAX_BATCH_ARGUMENTS
     if (isFull && this.calls.length > 0) return false
     this.calls.push(call)
-    this.bytes += call.bytes
+    this.bytes += bytes
     this.#argumentCount = argumentCount
     return true
   }
 
   /** Whether the batch could be sent as several commands with fewer keys each. */
   get isDivisible(): boolean {
-    return this.calls.length > 1 || (this.operation === MGET && this.calls.some(({ keys }) => keys.length > 1))
+    return this.calls.length > 1 || Boolean(this.operation.readsEachKey && this.calls[0]?.keys[1])
   }
 }
 
 /** Reads strings, and asks for each key once. A script would be slower, since Lua hashes and copies every value. */
-export const MGET: Operation = {
-  idempotent: true,
-  bulk: true,
-  async execute(calls, send) {
-    const positions = new Map<string, number>()
-    const wanted = calls.map(({ keys }) => keys.map((key) => getOrAdd(positions, key, () => positions.size)))
-    const values = (await send('mget', [...positions.keys()], true)) as unknown[]
-    return wanted.map((own) => own.map((position) => values[position]))
-  },
+function defineMget(binary: boolean): Operation {
+  return {
+    idempotent: true,
+    bulk: binary,
+    readsEachKey: true,
+    async execute(calls, send) {
+      const positions = new Map<string, number>()
+      const nextPosition = () => positions.size
+      const wanted = calls.map(({ keys }) => keys.map((key) => getOrAdd(positions, key, nextPosition)))
+      const values = (await send('mget', [...positions.keys()], binary)) as unknown[]
+      return wanted.map((own) => own.map((position) => values[position]))
+    },
+  }
 }
+
+export const MGET_BUFFERS = defineMget(true)
+export const MGET_TEXT = defineMget(false)
 
 export function sizeOf(args: Argument[]): number {
   let bytes = 0

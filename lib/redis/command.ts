@@ -1,40 +1,61 @@
 import type { Socket } from 'node:net'
-import { Command } from 'ioredis'
-import type { Argument } from './batch'
-import type { Deadline } from './sending/deadline'
+import type { Command } from 'ioredis'
+import { getOrAdd } from '../shared/maps'
+import type { Argument, Send } from './batch'
+import { type Client, slotOf } from './topology'
 
 const PING = '*1\r\n$4\r\nping\r\n'
 
+/** Asked just before each write of a command: once ioredis has connected, and again after each Cluster redirect. */
+export type MayWrite = (socket: Socket) => boolean
+
+const commandClasses = new WeakMap<object, ReturnType<typeof defineCommandClass>>()
+
+/** Returns the function that sends commands on `client`, for keys in the slot of `key`. */
+export function createSend(client: Client, key: string, mayWrite: MayWrite): Send {
+  const GuardedCommand = getOrAdd(commandClasses, client.constructor, () => defineCommandClass(client))
+  return (name, args, binary = false) => {
+    const command = new GuardedCommand(name, args, binary, key, mayWrite)
+    client.sendCommand(command)
+    return command.promise
+  }
+}
+
 /**
- * A command that is never sent after its deadline, and that knows whether it was sent at all.
- *
- * Its arguments stay out of the `args` field, because ioredis copies that field into errors, and tracing tools copy it
- * into spans. They hold session ids, session data and cached values.
+ * A client takes only the commands of its own copy of ioredis, which need not be the one that the kit resolves. So the
+ * class is taken from a command that the client's `call` makes for a stand-in.
  */
-export class DeadlineCommand extends Command {
-  /** The socket that the command was last written to. */
-  socket: Socket | undefined
-  readonly #args: Argument[]
-  readonly #deadline: Deadline
+function defineCommandClass(client: Client) {
+  const standIn = { options: {}, sendCommand: (command: Command) => command.constructor }
+  const Base = Reflect.apply(client.call, standIn, ['ping']) as unknown as typeof Command
 
-  constructor(name: string, args: Argument[], binary: boolean, deadline: Deadline) {
-    super(name, [], { replyEncoding: binary ? null : 'utf8' })
-    this.#args = args
-    this.#deadline = deadline
-  }
+  /**
+   * The arguments stay out of the `args` field, because ioredis copies that field into errors, and tracing tools copy it
+   * into spans. They hold session ids, session data and cached values.
+   */
+  return class extends Base {
+    readonly #args: Argument[]
+    readonly #key: string
+    readonly #mayWrite: MayWrite
 
-  override getSlot(): number {
-    return new Command(this.name, this.#args).getSlot()
-  }
+    constructor(name: string, args: Argument[], binary: boolean, key: string, mayWrite: MayWrite) {
+      super(name, [], { replyEncoding: binary ? null : 'utf8' })
+      this.#args = args
+      this.#key = key
+      this.#mayWrite = mayWrite
+    }
 
-  /** ioredis calls this just before each write: once it has connected, and again after each Cluster redirect. */
-  override toWritable(socket: object): string | Buffer {
-    // ioredis cannot be told to drop a command that it has queued, so a late one is replaced by a harmless one.
-    if (this.#deadline.isOver) return PING
-    this.socket = socket as Socket
-    this.#deadline.restart()
-    return encode(this.name, this.#args)
-  }
+    override getSlot(): number {
+      return slotOf(this.#key)
+    }
+
+    /** ioredis cannot be told to drop a command that it has queued, so an unwanted one is replaced by a harmless one. */
+    override toWritable(socket: object): string | Buffer {
+      return this.#mayWrite(socket as Socket) ? encode(this.name, this.#args) : PING
+    }
+  } as new (
+    ...parameters: [name: string, args: Argument[], binary: boolean, key: string, mayWrite: MayWrite]
+  ) => Command
 }
 
 /** Writes a command in Redis's protocol. ioredis would copy the arguments twice, and each text between Buffers again. */

@@ -1,8 +1,10 @@
 import { KitError } from '../shared/errors'
-import { TransferTimeout } from './sending/deadline'
+import { TransferTimeout } from './deadline'
 
 /** Replies by which a server says that it can serve nobody. */
 const OUTAGE_REPLY = /^(LOADING|BUSY|CLUSTERDOWN|MASTERDOWN|NOAUTH|WRONGPASS)\b|READONLY/
+/** Replies by which a server refuses every write: a snapshot has failed, or it has too few replicas. */
+const REFUSES_WRITES = /\b(MISCONF|NOREPLICAS)\b/
 /** ioredis puts this before whatever error ends a command's last Cluster redirect. */
 const REDIRECTS_USED_UP = /^Too many Cluster redirections\. Last error: (\w+): (.*)/s
 
@@ -23,12 +25,17 @@ const ADVICE: [RegExp, string][] = [
 /** The connection dropped after a command was sent, so nobody knows whether the command ran. */
 export class LostReply extends Error {
   override readonly name = 'LostReply'
+  override readonly message = 'the connection dropped'
 }
 
 /** Cluster did not finish moving the call's slot in time. The call did not run. */
 export class SlotMoving extends Error {
   override readonly name = 'SlotMoving'
+  override readonly message = 'its slot is being moved'
 }
+
+/** The batch was not sent, because a deletion of one of its keys has to be repeated first. */
+export class DeletionDue extends Error {}
 
 /** Whether a call failed because Cluster is moving its slot. Calls with one key each would work. */
 export function isSlotMoving({ cause, message }: KitError): boolean {
@@ -43,6 +50,10 @@ export function isReply(error: Error): boolean {
 export function isOutage(error: Error): boolean {
   if (isReply(error)) return OUTAGE_REPLY.test(error.message)
   return !(error instanceof LostReply || error instanceof SlotMoving || error instanceof TransferTimeout)
+}
+
+export function refusesWrites({ message }: Error): boolean {
+  return REFUSES_WRITES.test(message)
 }
 
 /** Returns the error that ioredis wrapped when a command ran out of redirects, or else `error` itself. */

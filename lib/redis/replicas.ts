@@ -1,19 +1,14 @@
 import type { Redis } from 'ioredis'
 import { KitError } from '../shared/errors'
-import type { Send } from './batch'
-import { duplicate } from './client/duplicate'
-import { isClosed } from './client/ioredis-fixes'
-import { DeadlineCommand } from './command'
+import { createSend } from './command'
+import { pulseWhileConnecting } from './connect/lookups'
+import { withDeadline } from './deadline'
 import { isReply, withoutData } from './errors'
 import { firstHashTag } from './keys'
+import type { Pipeline } from './pipeline'
 import type { Script } from './script'
-import { withDeadline } from './sending/deadline'
-import { ProgressMonitor } from './sending/progress'
-import { readInfo, writeMarker } from './shards/server-scripts'
-import { type Client, destroySocket, masterOf } from './shards/topology'
-
-/** WAIT blocks its connection, so each master gets a connection just for that. */
-const waitConnections = new WeakMap<Redis, Redis>()
+import { readInfo, writeMarker } from './sharding'
+import { destroySocket, masterOf } from './topology'
 
 const ADVICE = 'Leave waitForReplicas off on this deployment'
 
@@ -28,10 +23,10 @@ interface WaitRequest {
  * Resolves once `replicas` replicas hold all that the master of `key` has acknowledged. WAIT only covers the writes of
  * its own connection, so it follows a scratch write, which a replica gets after all the earlier ones.
  */
-export async function waitForReplicas(client: Client, request: WaitRequest): Promise<void> {
+export async function waitForReplicas(pipeline: Pipeline, request: WaitRequest): Promise<void> {
   const { key, replicas, timeout } = request
-  const master = masterOf(client, key)
-  const connection = master && waitConnectionTo(master)
+  const master = masterOf(pipeline.main.client, key)
+  const connection = master && pipeline.blockingConnectionTo(master)
   try {
     if (connection && (await wait(connection, request)) >= replicas) return
   } catch (error) {
@@ -42,27 +37,16 @@ export async function waitForReplicas(client: Client, request: WaitRequest): Pro
   throw notReplicated(`${replicas} replica(s) did not confirm it within ${timeout} ms`)
 }
 
-function waitConnectionTo(master: Redis): Redis {
-  let connection = waitConnections.get(master)
-  if (!connection || isClosed(connection)) {
-    connection = duplicate(master)
-    waitConnections.set(master, connection)
-  }
-  return connection
-}
-
 /** Resolves with the number of replicas that confirmed. */
 function wait(connection: Redis, { key, replicas, timeout, isShardedBehindAddress }: WaitRequest): Promise<number> {
   // The marker must lie on the key's shard, also if the key is another package's and has no hash tag.
   const marker = firstHashTag(key) ? `${key}:wait` : `${key}:wait{${key}}`
   return withDeadline(timeout, async (deadline) => {
-    const monitor = new ProgressMonitor(connection, key)
-    deadline.watch(() => monitor.check(undefined))
-    const send: Send = (name, args) => {
-      const command = new DeadlineCommand(name, args, false, deadline)
-      connection.sendCommand(command)
-      return command.promise
-    }
+    deadline.restart(() => pulseWhileConnecting(connection, key))
+    const send = createSend(connection, key, () => {
+      deadline.restart()
+      return !deadline.isOver
+    })
     const run = async (script: Script<string>, ...args: string[]) =>
       String((await script.execute([{ keys: [marker], args }], send))[0])
 

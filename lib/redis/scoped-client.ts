@@ -2,16 +2,17 @@ import type { Cluster, Redis } from 'ioredis'
 import type { KitError } from '../shared/errors'
 import { type OnError, report } from '../shared/report'
 import { badOption, callable, type Duration, delay, oneOf, optional, type Settings } from '../shared/validate'
-import { type Argument, type Keys, MGET } from './batch'
-import { isClosed } from './client/ioredis-fixes'
-import { fromNodeRedis, type NodeRedisClient } from './client/node-redis'
+import { type Argument, type Keys, MGET_BUFFERS, MGET_TEXT, type Operation } from './batch'
+import { isClosed } from './connect/ioredis-fixes'
+import { fromNodeRedis, type NodeRedisClient } from './connect/node-redis'
+import { type Deleter, type Deletion, unlinkKey } from './deletions'
 import { escapeKeyPart, parsePrefix } from './keys'
-import { Pipeline } from './pipeline'
+import { type Lane, Pipeline } from './pipeline'
 import { waitForReplicas } from './replicas'
 import type { Script } from './script'
-import { type Client, keyOnEachShard, keyOnSameShard, shardOf } from './shards/topology'
-import type { TrackingListener } from './tracking/invalidation-subscriber'
-import { Tracking } from './tracking/tracking'
+import { routingKey } from './sharding'
+import { type Client, keyOnEachShard, keyOnSameShard, shardOf } from './topology'
+import { Tracking, type TrackingListener } from './tracking'
 
 /** The options that every part takes. */
 export interface CommonOptions {
@@ -56,6 +57,8 @@ function parseClient(value: unknown, name: string): Client {
   throw badOption(name, typeof value === 'string' ? `${expected}. Give the URL to createRedis()` : expected)
 }
 
+const NO_ARGUMENTS: Argument[] = []
+
 /** A part's only way to Redis: the shared pipeline, with that part's prefix, timeout and error handler. */
 export class ScopedClient {
   /** What every key of this part starts with, the client's `keyPrefix` included. */
@@ -64,6 +67,10 @@ export class ScopedClient {
   readonly #client: Client
   readonly #onError: OnError | undefined
   readonly #hashTag: 'first' | 'last'
+  #current: { pipeline: Pipeline; lane: Lane }
+  readonly #deleter: Deleter = {
+    evalScript: (script, keys, args = []) => this.#call(script, keys, args, false),
+  }
 
   constructor({ redis, prefix, hashTag, timeout, onError }: Settings<typeof commonOptions>) {
     this.#client = redis
@@ -71,7 +78,7 @@ export class ScopedClient {
     this.#hashTag = hashTag
     this.timeout = timeout
     this.#onError = onError
-    this.#pipeline.prepare(this)
+    this.#current = this.#attach()
   }
 
   /** Whether the app has closed the client. Background work ends then. */
@@ -99,12 +106,48 @@ export class ScopedClient {
    * are unanswered. Rejects with ERK_REDIS_UNAVAILABLE (it may have run), ERK_REDIS_REFUSED or ERK_REDIS_CLOSED.
    */
   evalScript<Reply>(script: Script<Reply>, keys: Keys, args: Argument[] = []): Promise<Reply> {
-    return this.#pipeline.call(this, script, keys, args) as Promise<Reply>
+    return this.#call(script, keys, args)
   }
 
   /** Reads keys of any slots, on the connection for large values. A key that holds no string gives null. */
   mget(keys: Keys): Promise<(Buffer | null)[]> {
-    return this.#pipeline.call(this, MGET, keys, []) as Promise<(Buffer | null)[]>
+    return this.#call(MGET_BUFFERS, keys, NO_ARGUMENTS)
+  }
+
+  /** Like `mget`, for small values that must not queue behind large ones. */
+  mgetText(keys: Keys): Promise<(string | null)[]> {
+    return this.#call(MGET_TEXT, keys, NO_ARGUMENTS)
+  }
+
+  /** Deletes a key for good: see `runDeletion`. That works on a full Redis, and in a slot that Cluster is moving. */
+  async unlink(key: string): Promise<void> {
+    await this.runDeletion([key], unlinkKey)
+  }
+
+  /**
+   * Runs a logout or an invalidation, so that it outlasts an outage or a failover. After either, and after its own
+   * failure, `repeat` runs before any call that names one of `keys`.
+   */
+  runDeletion<Result>(keys: Keys, deletion: Deletion<Result>, repeat: Deletion = deletion): Promise<Result> {
+    return this.#pipeline.deletions.run(this.#deleter, keys, deletion, repeat)
+  }
+
+  /** Names the keys whose deletion stands for all of this part's others, once those are too many to remember. */
+  unlinkOnOverflow(keys: Keys): void {
+    this.#deleter.fallback = keys
+  }
+
+  /** Calls `listener` when the app closes the client. The calls that it makes at once are still sent. Returns a way to stop. */
+  onClose(listener: () => unknown): () => void {
+    const listeners = this.#pipeline.closeListeners
+    listeners.add(listener)
+    return () => void listeners.delete(listener)
+  }
+
+  /** Whether one call of a script may name all of `keys`. */
+  async sharesSlot(keys: Keys): Promise<boolean> {
+    const sharding = await this.#pipeline.shardingOf(this.#current.lane)
+    return new Set(keys.map((key) => routingKey(sharding, key))).size === 1
   }
 
   /** Opens the connection that `mget` uses, so that the first read does not wait for it. */
@@ -120,12 +163,12 @@ export class ScopedClient {
   /** Resolves once `replicas` replicas hold the finished writes to `key`. Rejects with ERK_NOT_REPLICATED. */
   waitForReplicas(key: string, replicas: number): Promise<void> {
     const isShardedBehindAddress = () => this.isShardedBehindAddress()
-    return waitForReplicas(this.#pipeline.main.client, { key, replicas, timeout: this.timeout, isShardedBehindAddress })
+    return waitForReplicas(this.#pipeline, { key, replicas, timeout: this.timeout, isShardedBehindAddress })
   }
 
   /** Whether the client's one address leads to several shards. The kit cannot list those, as it can a Cluster's. */
-  isShardedBehindAddress(): Promise<boolean> {
-    return this.#pipeline.isShardedBehindAddress(this)
+  async isShardedBehindAddress(): Promise<boolean> {
+    return !this.#client.isCluster && (await this.#pipeline.shardingOf(this.#current.lane)) !== 'none'
   }
 
   /** A key under the prefix on each master that can hold one. A script that is called with each reaches them all. */
@@ -147,13 +190,23 @@ export class ScopedClient {
   /** Follows the changes to all keys of the given kinds, until the client is closed. */
   track(kinds: string[], listener: TrackingListener): Tracking {
     const prefixes = kinds.map((kind) => `${this.prefix}${kind}:`)
-    return new Tracking(this.#pipeline.main.client, prefixes, listener, this)
+    return Tracking.follow(this.#pipeline.main.client, prefixes, listener, this)
   }
 
   /** Tells the app of a failure that the part absorbs. Never throws. */
   readonly report = (error: KitError): void => report(error, this.#onError, this.#pipeline.warnings)
 
+  #call<Reply>(operation: Operation, keys: Keys, args: Argument[], awaitsDeletions?: boolean): Promise<Reply> {
+    return this.#pipeline.call(this.#current.lane, operation, keys, args, awaitsDeletions) as Promise<Reply>
+  }
+
   get #pipeline(): Pipeline {
-    return Pipeline.of(this.#client)
+    if (this.#current.pipeline.hasEnded) this.#current = this.#attach()
+    return this.#current.pipeline
+  }
+
+  #attach(): { pipeline: Pipeline; lane: Lane } {
+    const pipeline = Pipeline.of(this.#client)
+    return { pipeline, lane: pipeline.laneFor(this.timeout, this.prefix) }
   }
 }

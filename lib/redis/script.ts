@@ -25,7 +25,7 @@ interface BatchScriptOptions {
 }
 
 interface ScriptOptions extends BatchScriptOptions {
-  /** Lua that runs once for a batch, before its calls. */
+  /** Lua that runs once for a batch, before its calls. It sees the keys of them all as KEYS. */
   setup?: string
 }
 
@@ -42,7 +42,14 @@ const PRELUDE = `
     return clock
   end
   -- A whole number as an argument of a command. Some servers would write 100000000 as 1e+8, which commands refuse.
-  local function int(number) return string.format('%.0f', number) end`
+  local function int(number) return string.format('%.0f', number) end
+  -- For a setup: the values of the whole batch's keys by their names, from one MGET. A missing key gives false.
+  local function readKeys()
+    local KEYS, byKey = KEYS, {}
+    local values = redis.call('MGET', unpack(KEYS))
+    for index = 1, #KEYS do byKey[KEYS[index]] = values[index] end
+    return byKey
+  end`
 
 /**
  * Defines a script that serves a batch of calls in one run. `body` is the Lua for one call. It sees only that call's

@@ -1,6 +1,6 @@
 import { LRUCache } from 'lru-cache'
 import type { ScopedClient } from '../../../redis/scoped-client'
-import type { Tracking } from '../../../redis/tracking/tracking'
+import type { Tracking } from '../../../redis/tracking'
 import { type Hit, isFresh, KIND, type ReadResult } from '../entry'
 
 /** An estimate of the memory that the objects around one copy take. */

@@ -1,6 +1,6 @@
 import { performance } from '../../shared/timers'
-import { withDeadline } from '../sending/deadline'
-import { type Client, isCluster } from '../shards/topology'
+import { withDeadline } from '../deadline'
+import { type Client, isCluster } from '../topology'
 
 export interface Credentials {
   /** @default the user in the URL or the options */

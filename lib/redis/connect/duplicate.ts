@@ -1,7 +1,7 @@
 import type { Cluster, ClusterOptions, Redis, RedisOptions } from 'ioredis'
-import { type Client, isCluster } from '../shards/topology'
+import { type Client, isCluster } from '../topology'
 import { explainDroppedHandshakes } from './handshake'
-import { applyFixes, close, whenClosed } from './ioredis-fixes'
+import { applyFixes } from './ioredis-fixes'
 import { credentialsOf, openPrepared, prepare } from './prepare'
 
 /** The first attempt to reconnect is made at once, since an idle connection that Redis closed is the usual cause. */
@@ -38,12 +38,11 @@ export const SAFE_CLUSTER_OPTIONS = {
 /** Enough for a MOVED and an ASK. After that the kit retries by itself, because it can split a batch and ioredis cannot. */
 const MAX_REDIRECTIONS = 3
 
-/** Opens a second client for the same servers, with safe settings. It logs in as its parent would, and closes with it. */
+/** Opens a second client for the same servers, with safe settings. It logs in as its parent would. The caller closes it. */
 export function duplicate(parent: Redis, options?: RedisOptions): Redis
 export function duplicate(parent: Client): Client
 export function duplicate(parent: Client, options?: RedisOptions): Client {
   const child = isCluster(parent) ? duplicateCluster(parent) : duplicateServer(parent, options)
-  whenClosed(parent, () => close(child))
   applyFixes(child)
   return child
 }

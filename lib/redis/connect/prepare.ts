@@ -1,8 +1,8 @@
 import type { Cluster, Redis, RedisOptions } from 'ioredis'
 import { getOrAdd } from '../../shared/maps'
-import { type Client, isCluster } from '../shards/topology'
+import { type Client, isCluster } from '../topology'
 import { type CredentialsSource, followOptions } from './credentials'
-import { authenticateWith, ignoreFakeTimers, onEachNode, seedHostsOf } from './ioredis-fixes'
+import { authenticateWith, onEachNode, seedHostsOf } from './ioredis-fixes'
 import { withServerName } from './tls'
 
 /** The source that a client itself logs in with. The app's clients have none, unless it gave `credentials`. */
@@ -35,7 +35,6 @@ export function openPrepared(
   const client = create({ lazyConnect: true })
   client.options.lazyConnect = lazyConnect ?? false
   prepare(client, source)
-  ignoreFakeTimers(client)
   // A failure reaches the client's commands and its 'error' listeners.
   if (!lazyConnect) client.connect().catch(() => {})
   return client

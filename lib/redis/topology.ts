@@ -1,6 +1,8 @@
 import slotOf from 'cluster-key-slot'
 import type { Cluster, Redis } from 'ioredis'
-import { firstHashTag } from '../keys'
+import { firstHashTag } from './keys'
+
+export { slotOf }
 
 export type Client = Redis | Cluster
 
@@ -24,12 +26,6 @@ export function masterOf(client: Client, key: string): Redis | undefined {
   if (!isCluster(client)) return client
   const shard = shardOf(client, key)
   return mastersOf(client).find(({ options }) => `${options.host}:${options.port}` === shard)
-}
-
-/** Whether the client is still asking a Cluster or the Sentinels where to connect. */
-export function isFindingMaster(client: Client): boolean {
-  if (isCluster(client)) return client.status === 'connecting' || client.status === 'connect'
-  return client.status === 'connecting' && Boolean(client.options.sentinels)
 }
 
 /** One of `candidates` that lies on the same shard as `key`, or else the first. */

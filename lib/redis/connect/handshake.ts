@@ -1,7 +1,7 @@
 // ioredis begins each connection with HELLO, CLIENT and INFO. A proxy such as twemproxy hangs up on those commands.
 import type { Redis } from 'ioredis'
+import { withDeadline } from '../deadline'
 import { isReply } from '../errors'
-import { withDeadline } from '../sending/deadline'
 import { close } from './ioredis-fixes'
 
 /** The options that turn the handshake off. */

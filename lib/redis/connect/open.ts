@@ -1,5 +1,5 @@
 import { Cluster, Redis } from 'ioredis'
-import type { Client } from '../shards/topology'
+import type { Client } from '../topology'
 import { CredentialsProvider } from './credentials'
 import { SAFE_CLUSTER_OPTIONS, SAFE_OPTIONS, safeNodeOptions } from './duplicate'
 import { applyFixes } from './ioredis-fixes'
@@ -7,9 +7,12 @@ import type { ClientSettings } from './options'
 import { openPrepared, prepare } from './prepare'
 import { withServerName } from './tls'
 
+/** A failover has made the client's server a replica. The next connection finds the new master. */
+const isOnReplica = ({ message }: Error) => /\bREADONLY\b/.test(message)
+
 /** Makes an ioredis client with the kit's defaults. */
 export function openClient({ server, cluster, credentials }: ClientSettings): Client {
-  const options = { connectTimeout: 2000, ...server }
+  const options = { connectTimeout: 2000, reconnectOnError: isOnReplica, ...server }
   const provider = credentials && new CredentialsProvider(credentials, options.connectTimeout)
   let client: Client
   if (cluster) {

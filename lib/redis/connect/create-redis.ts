@@ -1,9 +1,9 @@
 import { isDeepStrictEqual } from 'node:util'
 import type { Callback, Cluster, Redis, RedisOptions } from 'ioredis'
+import { withDeadline } from '../deadline'
 import { Pipeline } from '../pipeline'
-import { withDeadline } from '../sending/deadline'
-import type { Client } from '../shards/topology'
-import { close, isClosed, whenClosed } from './ioredis-fixes'
+import type { Client } from '../topology'
+import { close, isClosed } from './ioredis-fixes'
 import { openClient } from './open'
 import { type ClientSettings, type CreateRedisOptions, parseClientSettings } from './options'
 
@@ -32,17 +32,19 @@ export function createRedis(url: string | undefined, options?: CreateRedisOption
 export function createRedis(first?: string | CreateRedisOptions, second?: CreateRedisOptions): Client {
   const optionsOnly = typeof first === 'object' && second === undefined && !(first instanceof URL)
   const settings = optionsOnly ? parseClientSettings(undefined, first) : parseClientSettings(first ?? undefined, second)
-  for (const [client, known] of openClients) if (!isClosed(client) && isDeepStrictEqual(known, settings)) return client
+  for (const [client, known] of openClients) {
+    if (isClosed(client)) openClients.delete(client)
+    else if (isDeepStrictEqual(known, settings)) return client
+  }
 
   const client = openClient(settings)
   client.quit = boundedQuit(client, settings.server)
   openClients.set(client, settings)
-  whenClosed(client, () => openClients.delete(client))
   return client
 }
 
 /**
- * A `quit` that lets the kit's calls end, and takes a second at most. ioredis's own waits for ever on a frozen server,
+ * A `quit` that gives up what the process holds, lets the kit's calls end, and takes a second at most. ioredis's own waits for ever on a frozen server,
  * and may go on reconnecting to a dead one.
  */
 function boundedQuit(client: Client, { sentinels }: RedisOptions): Client['quit'] {
@@ -50,7 +52,7 @@ function boundedQuit(client: Client, { sentinels }: RedisOptions): Client['quit'
   return async (callback?: Callback<'OK'>) => {
     openClients.delete(client)
     await withDeadline(QUIT_TIMEOUT_MS, async () => {
-      await Pipeline.drain(client)
+      await Pipeline.finish(client)
       await (client.status === 'wait' ? close(client) : quit())
     }).catch(() => close(client))
     // ioredis 5 leaves its subscriptions to the Sentinels open.

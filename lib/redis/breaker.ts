@@ -1,11 +1,11 @@
-import type { KitError } from '../../shared/errors'
-import { publisher } from '../../shared/events'
-import { performance, sleep } from '../../shared/timers'
-import { isClosed } from '../client/ioredis-fixes'
-import { isOutage } from '../errors'
-import { destroySocket, masterOf, refreshSlots, shardOf } from '../shards/topology'
+import type { KitError } from '../shared/errors'
+import { publisher } from '../shared/events'
+import { performance, sleep } from '../shared/timers'
+import { isClosed } from './connect/ioredis-fixes'
 import type { Connection } from './connection'
 import { Timeout, withDeadline } from './deadline'
+import { isOutage, refusesWrites } from './errors'
+import { destroySocket, masterOf, refreshSlots, shardOf } from './topology'
 
 const PROBE_INTERVAL_MS = 100
 
@@ -14,7 +14,6 @@ const publishRecovery = publisher('express-redis-kit:redis:recovery')
 
 /** What a circuit breaker needs from its pipeline. */
 export interface BreakerContext {
-  readonly main: Connection
   /** The main connection, and the one for large values if it is open. */
   readonly connections: Connection[]
   /** A socket that is silent for this long is taken for dead. */
@@ -23,8 +22,8 @@ export interface BreakerContext {
 }
 
 interface Outage {
-  /** The first error, which all calls share until the outage ends. */
-  error: KitError
+  /** The first error, which all calls share until the outage ends. Undefined while Redis refuses only writes. */
+  error: KitError | undefined
   /** The connection that failed. If it is the main one, the other counts as failed too. */
   connection: Connection
 }
@@ -49,23 +48,24 @@ export class CircuitBreaker {
     return outage && this.#affectedBy(outage).includes(connection) ? outage.error : undefined
   }
 
-  /** Opens the breaker for the shard of `key`, and returns the outage's first error. */
-  open(connection: Connection, key: string, error: KitError): KitError {
+  /** Notes an outage of the shard of `key`. If Redis refuses only writes, calls are still sent, so that reads work. */
+  open(connection: Connection, key: string, error: KitError): void {
     const shard = shardOf(connection.client, key)
     const known = this.#outages.get(shard)
-    if (known) {
-      if (connection === this.context.main) known.connection = connection
-      return known.error
+    const outage = known ?? { error: undefined, connection }
+    if (!refusesWrites(error)) {
+      if (!outage.error || connection === this.context.connections[0]) outage.connection = connection
+      outage.error ??= error
     }
-    const outage = { error, connection }
+    if (known) return
     this.#outages.set(shard, outage)
     publishOutage({ error })
     void this.#closeOnRecovery(shard, key, outage)
-    return error
   }
 
   #affectedBy({ connection }: Outage): Connection[] {
-    return connection === this.context.main ? this.context.connections : [connection]
+    const { connections } = this.context
+    return connection === connections[0] ? connections : [connection]
   }
 
   async #closeOnRecovery(shard: string, key: string, outage: Outage): Promise<void> {
@@ -82,19 +82,24 @@ export class CircuitBreaker {
   async #hasRecovered(key: string, outage: Outage): Promise<boolean> {
     const { connection } = outage
     // Only an answer within `timeout` ends the outage. The probe waits longer, to tell a slow socket from a dead one.
-    const probe = connection.probe(key, this.context.maxSilenceMs)
-    const [answer, inTime] = await Promise.allSettled([probe, withDeadline(this.timeout, () => probe.catch(() => {}))])
-    // If the main connection has failed as well in the meantime, it needs a probe of its own.
-    const isSameConnection = connection === outage.connection
-    if (answer.status === 'fulfilled' || !isOutage(answer.reason))
-      return inTime.status === 'fulfilled' && isSameConnection
-
-    // A socket may be dead without having closed, lead to a master that a failover has made a replica, or need a new login.
-    const isUseless = answer.reason instanceof Timeout || /READONLY|^NOAUTH/.test(answer.reason.message)
-    for (const { client } of this.#affectedBy(outage)) {
-      if (isUseless) destroySocket(masterOf(client, key))
-      refreshSlots(client)
+    const probe = connection.probe(key, this.context.maxSilenceMs).then(
+      () => undefined,
+      (error: Error) => error,
+    )
+    const isInTime = await withDeadline(this.timeout, () => probe.then(() => true)).catch(() => false)
+    const failure = await probe
+    if (failure && isOutage(failure)) {
+      // A socket may be dead without having closed, lead to a master that a failover has made a replica, or need a new login.
+      const isUseless = failure instanceof Timeout || /READONLY|^NOAUTH/.test(failure.message)
+      for (const { client } of this.#affectedBy(outage)) {
+        if (isUseless) destroySocket(masterOf(client, key))
+        refreshSlots(client)
+      }
+      return false
     }
-    return false
+    // If the main connection has failed as well in the meantime, it needs a probe of its own.
+    if (!isInTime || connection !== outage.connection) return false
+    outage.error = undefined
+    return !failure || !refusesWrites(failure)
   }
 }

@@ -1,6 +1,6 @@
-import { performance, setImmediate, setTimeout } from '../../shared/timers'
+import { performance, setImmediate, setTimeout } from '../shared/timers'
 
-/** How much longer than its timeout a call may take while it makes progress. */
+/** How much longer than its timeout a call may take while there are signs of life. */
 export const MAX_EXTENSION_MS = 10_000
 const MAX_CHECK_INTERVAL_MS = 25
 /**
@@ -19,12 +19,16 @@ export class TransferTimeout extends Error {
   override readonly name = 'Timeout'
 }
 
-/** The clock of one call. It runs out after `timeout` milliseconds without progress. */
+/** Returns a value that changes with each sign of life, such as the count of the bytes that a socket has read. */
+type Pulse = () => unknown
+
+/** The clock of one call. It runs out after `timeout` milliseconds of silence. */
 export class Deadline {
   /** The time since the call began, without the event loop's stalls. */
   elapsedMs = 0
-  #hasProgressed: (() => boolean) | undefined
   #reject: ((error: Error) => void) | undefined
+  #pulse: Pulse | undefined
+  #lastPulse: unknown
   #silentMs = 0
   #checkedAt = performance.now()
   #restartedAt = 0
@@ -41,22 +45,16 @@ export class Deadline {
     return !this.#reject
   }
 
-  /**
-   * Asks `hasProgressed` at each check, and starts the timeout again if it returns true. This is a method because a function
-   * literal that is assigned to a property would keep the batch's requests in memory: see http/interceptor.ts.
-   */
-  watch(hasProgressed: () => boolean): void {
-    this.#hasProgressed = hasProgressed
-  }
-
-  /** Starts the timeout again. */
-  restart(): void {
+  /** Starts the timeout again, now and whenever `pulse` changes. */
+  restart(pulse?: Pulse): void {
+    this.#pulse = pulse
+    this.#lastPulse = pulse?.()
     this.#silentMs = 0
     this.#restartedAt = performance.now()
   }
 
   end(): void {
-    this.#reject = this.#hasProgressed = undefined
+    this.#reject = this.#pulse = undefined
   }
 
   check(now: number): void {
@@ -65,7 +63,7 @@ export class Deadline {
     this.elapsedMs += since(this.#checkedAt)
     this.#silentMs += since(Math.max(this.#checkedAt, this.#restartedAt))
     this.#checkedAt = now
-    if (this.#hasProgressed?.()) this.restart()
+    if (this.#pulse?.() !== this.#lastPulse) this.restart(this.#pulse)
 
     const limit = this.timeout + MAX_EXTENSION_MS
     if (this.#silentMs >= this.timeout) this.#fail(new Timeout(`no answer within ${this.timeout} ms`))
