@@ -75,6 +75,8 @@ async function startProxy(target) {
       held[direction] ??= []
       return held[direction]
     },
+    /** Leads new connections to another server. */
+    leadTo: ({ port }) => Object.assign(link.target, { port }),
     /** Drops all connections and refuses new ones. */
     cut: () => link.cut(),
     /** Discards all traffic, and closes nothing. */

@@ -1,0 +1,141 @@
+// What a process deleted stays deleted, although a failover or an outage comes between.
+const slotOf = require('cluster-key-slot')
+const { createCache } = require('express-redis-kit')
+const { Deletions, unlinkKey } = require('../../dist/redis/deletions')
+const { ScopedClient } = require('../../dist/redis/scoped-client')
+const { connect, countCommands, ownerOf, plainClient, startCluster, startProxy, startRedis, times } = require('../support')
+const { until } = require('../support')
+
+const linkTo = (redis) => new ScopedClient({ redis, prefix: 'erk:', timeout: 2000, onError() {} })
+const read = async (link, key) => (await link.mgetText([key]))[0]
+/** The first answer after an outage, as text. */
+const firstRead = async (link, key) => (await until(async () => [await read(link, key)]))[0]
+
+describe('on one server', () => {
+  let admin
+  let proxy
+  let link
+  beforeEach(async () => {
+    const server = await startRedis()
+    ;[admin, proxy] = [plainClient(server.url), await startProxy(server)]
+    link = linkTo(await connect(proxy.url))
+    await admin.mset('a', 'old', 'b', 'other')
+    await read(link, 'a')
+  })
+
+  test('a deletion that failed is made before its key is read again', async () => {
+    proxy.cut()
+    await expect(link.unlink('a')).rejects.toMatchObject({ code: 'ERK_REDIS_UNAVAILABLE' })
+    proxy.restore()
+    expect([await firstRead(link, 'a'), await read(link, 'b')]).toEqual([null, 'other'])
+  })
+
+  test.each([
+    ['failed', () => proxy.cut(), () => proxy.restore()],
+    ['was undone', () => {}, () => admin.set('a', 'old').then(proxy.dropConnections)],
+  ])('an idle process repeats a deletion that %s, for the other processes', async (_, before, after) => {
+    before()
+    await link.unlink('a').catch(() => {})
+    await after()
+    await until(async () => !(await admin.exists('a')))
+  })
+
+  test.each(['mgetText', 'mget'])('a read by %s that is sent again after a drop waits for the repeat', async (method) => {
+    await link[method](['a'])
+    await link.unlink('a')
+    await admin.set('a', 'old')
+    const held = proxy.hold('requests')
+    const reading = link[method](['a'])
+    await until(() => held.length)
+    held.length = 0
+    // A repeat that has to load its script is slower than the read.
+    await admin.script('FLUSH')
+    proxy.dropConnections()
+    proxy.restore()
+    expect(await reading).toEqual([null])
+  })
+
+  test('a deletion is repeated once for each reconnect, however often it was made', async () => {
+    await times(50, () => link.unlink('a'))
+    await admin.set('a', 'old')
+    const counts = await countCommands(admin, async () => {
+      proxy.dropConnections()
+      await until(async () => !(await admin.exists('a')))
+      await admin.set('a', 'new')
+      expect(await read(link, 'a')).toBe('new')
+    })
+    expect(counts.unlink).toBe(1)
+  })
+
+  test('while Redis refuses writes, only the key with a failed deletion cannot be read', async () => {
+    await admin.config('SET', 'min-replicas-to-write', '1')
+    await expect(link.unlink('a')).rejects.toThrow('NOREPLICAS')
+    await expect(read(link, 'a')).rejects.toThrow('NOREPLICAS')
+    expect(await read(link, 'b')).toBe('other')
+    await admin.config('SET', 'min-replicas-to-write', '0')
+    expect(await read(link, 'a')).toBeNull()
+  })
+
+  test('more failed deletions than are remembered end in the deletion of the fallback', async () => {
+    await admin.set('everything', 'old')
+    link.unlinkOnOverflow(['everything'])
+    proxy.cut()
+    await link.unlink('a').catch(() => {})
+    await Promise.allSettled(Array.from({ length: 25_000 }, (_, key) => link.unlink(`${key}`)))
+    const counts = await countCommands(admin, async () => {
+      proxy.restore()
+      expect(await firstRead(link, 'everything')).toBeNull()
+      expect(await read(link, '24999')).toBeNull()
+    })
+    expect(counts.unlink).toBeLessThanOrEqual(10_001)
+  })
+
+  test('as many deletions that succeed leave the fallback alone, until a reconnect', async () => {
+    await admin.set('everything', 'old')
+    link.unlinkOnOverflow(['everything'])
+    await times(12_000, (key) => link.unlink(`${key}`))
+    expect(await read(link, 'everything')).toBe('old')
+    proxy.dropConnections()
+    await until(async () => !(await admin.exists('everything')))
+  })
+})
+
+test('a confirmed deletion is forgotten after a minute, and a failed one is not', async () => {
+  const ran = []
+  let fails = true
+  const evalScript = async (_script, [key]) => {
+    if (key === 'failed' && fails) throw new Error('refused')
+    ran.push(key)
+  }
+  const deletions = new Deletions()
+  const run = (key) => deletions.run({ evalScript }, [key], unlinkKey, unlinkKey).catch(() => {})
+  await Promise.all([run('failed'), run('old')])
+  deletions.tick(30_000)
+  await run('recent')
+  deletions.tick(30_000)
+  await new Promise(setImmediate)
+
+  fails = false
+  ran.length = 0
+  deletions.doubt()
+  await new Promise(setImmediate)
+  expect(ran).toEqual(['failed', 'recent'])
+})
+
+test('a Cluster replica that takes over without the latest invalidation serves no old value', async () => {
+  const { nodes, place } = await startCluster({ replicas: 1, nodeTimeout: 30_000 })
+  const cache = createCache({ redis: await connect(place), prefix: '{one}:', timeout: '5s' })
+  const master = await ownerOf(slotOf('one'), nodes)
+  const replica = nodes.find((node) => node.master === master)
+  await cache.getOrLoad('price', () => 'old', { tags: ['prices'] })
+  await until(async () => (await replica.admin.dbsize()) === (await master.admin.dbsize()))
+  // The replica cannot log in again, and so misses all that follows.
+  await replica.admin.config('SET', 'masteruser', 'nobody')
+  await replica.admin.config('SET', 'masterauth', 'wrong')
+  await master.admin.client('KILL', 'TYPE', 'replica')
+
+  await cache.invalidateTags(['prices'])
+  await replica.admin.cluster('FAILOVER', 'TAKEOVER')
+  await until(async () => /role:slave/.test(await master.admin.info('replication')))
+  expect(await cache.getOrLoad('price', () => 'new', { tags: ['prices'] })).toBe('new')
+})
