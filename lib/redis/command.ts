@@ -13,7 +13,7 @@ const commandClasses = new WeakMap<object, ReturnType<typeof defineCommandClass>
 
 /** Returns the function that sends commands on `client`, for keys in the slot of `key`. */
 export function createSend(client: Client, key: string, mayWrite: MayWrite): Send {
-  const GuardedCommand = getOrAdd(commandClasses, client.constructor, () => defineCommandClass(client))
+  const GuardedCommand = getOrAdd(commandClasses, Object.getPrototypeOf(client), () => defineCommandClass(client))
   return (name, args, binary = false) => {
     const command = new GuardedCommand(name, args, binary, key, mayWrite)
     client.sendCommand(command)
