@@ -60,7 +60,7 @@ test.each(Object.keys(REFUSALS))('under %s reads work, events tell of it, and al
   const admin = plainClient(server.url)
   const instances = await twoInstances(() => connect(server.url))
   const { a, common } = instances
-  const cookie = await signIn(a, 'ada')
+  await signIn(a, 'ada')
   const loadAt = async (kind) => (await request(a).get(`/cached/${kind}/key`).expect(200)).body.load
   const loads = [await loadAt('value'), await loadAt('page')]
   const events = []
@@ -70,7 +70,6 @@ test.each(Object.keys(REFUSALS))('under %s reads work, events tell of it, and al
   await REFUSALS[refusal].begin(admin)
   await request(a).post('/sign-in/bob').expect(503)
   const local = kit.createCache({ ...common, local: true, prefix: 'started-meanwhile:' })
-  //SESSION
   expect([await loadAt('value'), await loadAt('page')]).toEqual(loads)
   expect(events).toEqual([expect.stringMatching(refusal)])
 
@@ -96,27 +95,41 @@ test("the app's own commands leave a node that a failover has made a replica", a
   expect(await plainClient(second.url).get('key')).toBe('kept')
 })
 
-test.each(['one server', 'Cluster'])('on %s, a client from another copy of ioredis gets its own commands', async (name) => {
-  let other
-  jest.isolateModules(() => {
-    const { Cluster, Command, Redis } = require('ioredis')
-    other = { Cluster, Command, Redis }
-  })
-  const redis =
-    name === 'Cluster' ? new other.Cluster((await startCluster()).place.cluster) : new other.Redis((await startRedis()).url)
-  atEnd(() => redis.disconnect())
-  // Each major version of ioredis calls methods that the commands of an earlier one lack.
-  const sendCommand = jest.spyOn(other.Redis.prototype, 'sendCommand')
-  const limiter = kit.createLimiter({ redis, name: randomUUID(), limit: 5, window: '1h', onOutage: 'deny', timeout: '5s' })
-  expect(await limiter.consume('a')).toMatchObject({ allowed: true, remaining: 4 })
-  const scripts = sendCommand.mock.calls.map(([command]) => command).filter(({ name }) => name === 'evalsha')
-  expect(new Set(scripts.map((command) => command instanceof other.Command))).toEqual(new Set([true]))
-})
+test.each(['one server', 'Cluster'])(
+  'on %s, a client from another copy of ioredis gets its own commands',
+  async (name) => {
+    let other
+    jest.isolateModules(() => {
+      const { Cluster, Command, Redis } = require('ioredis')
+      other = { Cluster, Command, Redis }
+    })
+    const redis =
+      name === 'Cluster'
+        ? new other.Cluster((await startCluster()).place.cluster)
+        : new other.Redis((await startRedis()).url)
+    atEnd(() => redis.disconnect())
+    // Each major version of ioredis calls methods that the commands of an earlier one lack.
+    const sendCommand = jest.spyOn(other.Redis.prototype, 'sendCommand')
+    const limiter = kit.createLimiter({
+      redis,
+      name: randomUUID(),
+      limit: 5,
+      window: '1h',
+      onOutage: 'deny',
+      timeout: '5s',
+    })
+    expect(await limiter.consume('a')).toMatchObject({ allowed: true, remaining: 4 })
+    const scripts = sendCommand.mock.calls.map(([command]) => command).filter(({ name }) => name === 'evalsha')
+    expect(new Set(scripts.map((command) => command instanceof other.Command))).toEqual(new Set([true]))
+  },
+)
 
 test('caches with a local tier share one connection for tracking, whatever their prefixes', async () => {
   const server = await startRedis()
   const [admin, redis] = [plainClient(server.url), await connect(server.url)]
-  const caches = Array.from({ length: 200 }, (_, index) => kit.createCache({ redis, local: true, prefix: `p${index % 9}:` }))
+  const caches = Array.from({ length: 200 }, (_, index) =>
+    kit.createCache({ redis, local: true, prefix: `p${index % 9}:` }),
+  )
   const get = (cache, value) => cache.getOrLoad('key', () => value, { ttl: '1h' })
   const isLocal = async (cache) => !(await countCommands(admin, () => get(cache, 'old'))).mget
   await until(() => isLocal(caches[0]))

@@ -3,7 +3,16 @@ const slotOf = require('cluster-key-slot')
 const { createCache } = require('express-redis-kit')
 const { Deletions, unlinkKey } = require('../../dist/redis/deletions')
 const { ScopedClient } = require('../../dist/redis/scoped-client')
-const { connect, countCommands, ownerOf, plainClient, startCluster, startProxy, startRedis, times } = require('../support')
+const {
+  connect,
+  countCommands,
+  ownerOf,
+  plainClient,
+  startCluster,
+  startProxy,
+  startRedis,
+  times,
+} = require('../support')
 const { until } = require('../support')
 
 const linkTo = (redis) => new ScopedClient({ redis, prefix: 'erk:', timeout: 2000, onError() {} })
@@ -40,20 +49,23 @@ describe('on one server', () => {
     await until(async () => !(await admin.exists('a')))
   })
 
-  test.each(['mgetText', 'mget'])('a read by %s that is sent again after a drop waits for the repeat', async (method) => {
-    await link[method](['a'])
-    await link.unlink('a')
-    await admin.set('a', 'old')
-    const held = proxy.hold('requests')
-    const reading = link[method](['a'])
-    await until(() => held.length)
-    held.length = 0
-    // A repeat that has to load its script is slower than the read.
-    await admin.script('FLUSH')
-    proxy.dropConnections()
-    proxy.restore()
-    expect(await reading).toEqual([null])
-  })
+  test.each(['mgetText', 'mget'])(
+    'a read by %s that is sent again after a drop waits for the repeat',
+    async (method) => {
+      await link[method](['a'])
+      await link.unlink('a')
+      await admin.set('a', 'old')
+      const held = proxy.hold('requests')
+      const reading = link[method](['a'])
+      await until(() => held.length)
+      held.length = 0
+      // A repeat that has to load its script is slower than the read.
+      await admin.script('FLUSH')
+      proxy.dropConnections()
+      proxy.restore()
+      expect(await reading).toEqual([null])
+    },
+  )
 
   test('a deletion is repeated once for each reconnect, however often it was made', async () => {
     await times(50, () => link.unlink('a'))
