@@ -12,7 +12,8 @@ function openToAll(folder) {
 }
 
 /** Postgres will not run as root, and another user cannot run a program that lies in a private folder of root's. */
-const condaFolder = asRoot && !openToAll(checkout) ? '/var/cache/express-redis-kit' : path.join(checkout, '.servers')
+const isPrivate = asRoot && !openToAll(checkout)
+const condaFolder = isPrivate ? '/var/cache/express-redis-kit' : path.join(checkout, '.servers')
 
 const FROM_CONDA_FORGE = ['-y', '-q', '--override-channels', '-c', 'conda-forge']
 
@@ -78,7 +79,8 @@ function install(names) {
 
 /** The path of one version of a program, such as `node` of `nodejs=24`. @param {string} program @param {string} spec */
 function fromCondaForge(program, spec) {
-  const folder = path.join(checkout, '.matrix', spec.replace('=', '-'))
+  const versions = isPrivate ? '/var/cache/express-redis-kit-versions' : path.join(checkout, '.matrix')
+  const folder = path.join(versions, spec.replace('=', '-'))
   const file = path.join(folder, 'bin', program)
   if (fs.existsSync(file)) return file
   console.log(`Installing ${spec} from conda-forge…`)

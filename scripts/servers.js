@@ -105,9 +105,9 @@ function startRedis({ port: fixedPort, args = [], config = '', program = process
   })
 }
 
-/** @param {{ args?: string[] }} options */
-function startPostgres({ args = [] } = {}) {
-  const initdb = fs.realpathSync(locate('initdb'))
+/** @param {{ args?: string[], program?: string }} options `program` is the initdb of another version. */
+function startPostgres({ args = [], program = locate('initdb') } = {}) {
+  const initdb = fs.realpathSync(program)
   const user = asRoot ? { uid: NOBODY, gid: NOBODY } : {}
   const password = randomBytes(12).toString('hex')
   return retryIfPortTaken(async () => {

@@ -20,7 +20,7 @@ const STORE_BATCH = `
 
 export function postgresSink(pool: Pool): (batch: WriteBehindBatch) => Promise<void> {
   return async ({ id, counts }) => {
-    // Postgres text cannot hold NUL, and a batch that always fails would hold up all the others.
+    // Postgres text cannot hold NUL, so such a key would be rejected.
     const keys = [...counts.keys()].map((key) => key.replaceAll('\0', '\uFFFD'))
     await pool.query(STORE_BATCH, [id, keys, [...counts.values()]])
   }

@@ -4,10 +4,17 @@ import { defineScript } from '../redis/script'
 import { KitError } from '../shared/errors'
 
 export interface WriteBehindBatch {
-  /** A UUID. Until `flush` succeeds, the batch is retried with the same id and counts. No other batch has this id. */
+  /** A UUID. A batch that is offered again has the same id and counts. No other batch has this id. */
   id: string
   /** What was added to each key since it was last in a batch. At most 1,000 keys. */
   counts: Map<string, number>
+}
+
+const ROLES = ['open', 'sealed', 'batch', 'lease', 'singles', 'rejected', 'held'] as const
+export type CountKeys = Record<(typeof ROLES)[number], string>
+
+export function countKeys(redis: ScopedClient, name: string): CountKeys {
+  return Object.fromEntries(ROLES.map((role) => [role, redis.key('wb1', name, role)])) as CountKeys
 }
 
 const MAX_BATCH_KEYS = 1000
@@ -30,16 +37,23 @@ const sealScript = defineScript(`
   if redis.call('EXISTS', open) == 1 then redis.call('RENAMENX', open, sealed) end`)
 
 /**
- * KEYS: sealed, batch. ARGV: the id to use if a new batch is made.
- * Returns id, key, count, key, count…, or an empty array if nothing is left.
+ * KEYS: sealed, batch, rejected, held. ARGV: the id to use if a new batch is made.
+ * Returns id, key, count, key, count…, or an empty array if nothing is left. It is only the id if all the counts that it
+ * took belong to rejected keys.
  */
 const nextBatchScript = defineScript<string[]>(`
-  local sealed, batch, newId = KEYS[1], KEYS[2], ARGV[1]
+  local sealed, batch, rejected, held, newId = KEYS[1], KEYS[2], KEYS[3], KEYS[4], ARGV[1]
   if redis.call('EXISTS', batch) == 0 then
-    local counts, fields = redis.call('HRANDFIELD', sealed, '${MAX_BATCH_KEYS}', 'WITHVALUES'), {}
-    if #counts == 0 then return {} end
-    for index = 1, #counts, 2 do fields[#fields + 1] = counts[index] end
+    local taken, fields, counts = redis.call('HRANDFIELD', sealed, '${MAX_BATCH_KEYS}', 'WITHVALUES'), {}, {}
+    if #taken == 0 then return {} end
+    local anyRejected = redis.call('EXISTS', rejected) == 1
     ${allowWritesWhenFull('batch')}
+    for index = 1, #taken, 2 do
+      local field, count = taken[index], taken[index + 1]
+      fields[#fields + 1] = field
+      if anyRejected and redis.call('HGET', rejected, field) then redis.pcall('HINCRBYFLOAT', held, field, count)
+      else counts[#counts + 1], counts[#counts + 2] = field, count end
+    end
     redis.call('RPUSH', batch, newId, unpack(counts))
     redis.call('HDEL', sealed, unpack(fields))
   end
@@ -74,7 +88,7 @@ const releaseLeaseScript = defineScript(
 )
 
 /**
- * The counts that wait in Redis to be flushed. A count is always in exactly one of three keys, and moves atomically:
+ * The counts that wait in Redis to be flushed. A count moves atomically through three keys:
  *
  * 1. `open` is a hash that receives new counts.
  * 2. `sealed` is that hash, renamed when a flush starts. It gets no new counts, so the flush ends even under load.
@@ -84,13 +98,12 @@ const releaseLeaseScript = defineScript(
  */
 export class PendingCounts {
   readonly #redis: ScopedClient
-  readonly #keys: Record<'open' | 'sealed' | 'batch' | 'lease', string>
+  readonly #keys: CountKeys
   readonly #token = randomUUID()
 
-  constructor(redis: ScopedClient, name: string) {
-    const key = (role: string) => redis.key('wb1', name, role)
+  constructor(redis: ScopedClient, keys: CountKeys) {
     this.#redis = redis
-    this.#keys = { open: key('open'), sealed: key('sealed'), batch: key('batch'), lease: key('lease') }
+    this.#keys = keys
   }
 
   add(key: string, amount: number): Promise<unknown> {
@@ -104,21 +117,23 @@ export class PendingCounts {
 
   /** Returns the batch that has not been stored yet, or else a new one. Undefined means that `sealed` is empty. */
   async nextBatch(): Promise<WriteBehindBatch | undefined> {
+    const { sealed, batch, rejected, held } = this.#keys
     const [id, ...pairs] = await this.#redis.evalScript(
       nextBatchScript,
-      [this.#keys.sealed, this.#keys.batch],
+      [sealed, batch, rejected, held],
       [randomUUID()],
     )
     if (id === undefined) return undefined
     const counts = new Map<string, number>()
     for (let index = 0; index < pairs.length; index += 2) {
       const count = Number(pairs[index + 1])
-      // A corrupt count is left out. The user's database would refuse its batch on every retry, and block all later ones.
       if (Number.isFinite(count)) counts.set(String(pairs[index]), count)
       else
         this.#redis.report(new KitError('ERK_CORRUPT_COUNT', `A count in batch ${id} is no number, and was left out`))
     }
-    return { id, counts }
+    if (counts.size > 0) return { id, counts }
+    await this.deleteBatch(id)
+    return this.nextBatch()
   }
 
   deleteBatch(id: string): Promise<unknown> {

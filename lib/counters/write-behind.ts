@@ -1,10 +1,11 @@
 import { type CommonOptions, commonOptions, ScopedClient } from '../redis/scoped-client'
-import { withTimeout } from '../shared/async'
 import { KitError } from '../shared/errors'
-import { clearInterval, clearTimeout, setInterval, setTimeout, sleep } from '../shared/timers'
+import { clearTimeout, setTimeout, sleep } from '../shared/timers'
 import { badOption, callable, type Duration, delay, optional, parseOptions, storedName } from '../shared/validate'
-import { LEASE_MS, PendingCounts, type WriteBehindBatch } from './pending-counts'
+import { Flusher } from './flusher'
+import { countKeys, PendingCounts, type WriteBehindBatch } from './pending-counts'
 import { type Label, parseAmount, parseLabel } from './shared'
+import { SingleCounts } from './single-counts'
 
 export type { WriteBehindBatch }
 
@@ -28,10 +29,14 @@ export interface WriteBehindOptions extends CommonOptions {
 export interface WriteBehind {
   /** Adds `by` (default 1) to a key's count. Resolves once Redis has it. */
   add(key: Label, by?: number): Promise<void>
-  /** Resolves once all that was added before the call is stored. If it rejects, the rest stays in Redis. */
+  /** Resolves once all that was added before the call is stored, or is among `rejected()`. Otherwise the rest stays in Redis. */
   flush(): Promise<void>
   /** Stops the periodic flushes, and flushes one last time. */
   stop(): Promise<void>
+  /** The keys that your `flush` keeps refusing, up to 1,000, with their sums. Each flush offers some of them again. */
+  rejected(): Promise<Map<string, number>>
+  /** Drops a rejected key's sum. Resolves with whether there was one. */
+  discard(key: Label): Promise<boolean>
 }
 
 /** Keeps a batch small, and a key short enough for a Postgres index. */
@@ -40,9 +45,6 @@ const MAX_KEY_BYTES = 2048
 const MAX_WAIT_MS = 30_000
 /** Shorter than that wait by more than a lease, so that a waiting `flush()` outlasts a process that is stuck. */
 const FLUSH_TIMEOUT_MS = 25_000
-
-/** `'busy'` means that another process holds the lease. */
-type FlushOutcome = 'done' | 'busy'
 
 /**
  * Counts in Redis, and hands the sums to your database in batches.
@@ -61,73 +63,22 @@ export function writeBehind(options: WriteBehindOptions): WriteBehind {
     flushTimeout: optional(delay, FLUSH_TIMEOUT_MS),
   })
   const redis = new ScopedClient(settings)
-  const pending = new PendingCounts(redis, settings.name)
+  const keys = countKeys(redis, settings.name)
+  const pending = new PendingCounts(redis, keys)
+  const singles = new SingleCounts(redis, keys)
   const apiName = `writeBehind ${JSON.stringify(settings.name)}`
-  /** The id of the last batch whose `flush` ran out of time in this process. */
-  let timedOutId: string | undefined
+  const flusher = new Flusher(redis, pending, singles, settings, apiName)
   let lastFlush: Promise<unknown> = Promise.resolve()
-  let queuedFlush: Promise<FlushOutcome> | undefined
-
-  /** Calls the user's `flush`, and deletes the batch if that succeeds, however late. */
-  async function storeBatch(batch: WriteBehindBatch): Promise<void> {
-    try {
-      await settings.flush({ ...batch })
-    } catch (cause) {
-      throw flushFailed(String(cause), { cause })
-    }
-    await pending.deleteBatch(batch.id)
-  }
-
-  /** Keeps renewing the lease while the batch is being stored, until `flushTimeout` has passed. */
-  async function storeInTime(batch: WriteBehindBatch): Promise<void> {
-    // A process that is stuck for good tries again without the lease. It could otherwise keep the others out by
-    // retaking the lease after each timeout.
-    const keepsLease = batch.id !== timedOutId
-    if (!keepsLease) await pending.releaseLease()
-    const renew = () => keepsLease && !redis.closed && pending.acquireLease().catch(redis.report)
-    const renewal = setInterval(renew, LEASE_MS / 4).unref()
-    const stored = storeBatch(batch).then(() => true)
-    const inTime = await withTimeout(stored, settings.flushTimeout, () => false).finally(() => clearInterval(renewal))
-    if (inTime) return
-    timedOutId = batch.id
-    throw flushFailed(`flush did not settle within flushTimeout (${settings.flushTimeout} ms)`)
-  }
-
-  function flushFailed(reason: string, options?: ErrorOptions): KitError {
-    const message = `${apiName} could not store a batch, and will offer it again: ${reason}`
-    return new KitError('ERK_FLUSH_FAILED', message, options)
-  }
-
-  /** Stores batches until the sealed counts are used up. */
-  async function storeSealed(): Promise<FlushOutcome> {
-    while (await pending.acquireLease()) {
-      const batch = await pending.nextBatch()
-      if (!batch) return 'done'
-      await storeInTime(batch)
-    }
-    return 'busy'
-  }
-
-  async function storeAll(): Promise<FlushOutcome> {
-    try {
-      // New counts cannot be sealed until those that an interrupted flush left behind are stored.
-      if ((await storeSealed()) === 'busy') return 'busy'
-      await pending.seal()
-      return await storeSealed()
-    } finally {
-      // If the release fails, the lease expires by itself.
-      await pending.releaseLease().catch(() => {})
-    }
-  }
+  let queuedFlush: ReturnType<Flusher['storeAll']> | undefined
 
   /**
    * Flushes in this process share one lease token, so they must take turns. All callers that wait share the next turn,
    * or a stuck `flush` would cost `stop()` one timeout for each of them.
    */
-  function tryFlush(): Promise<FlushOutcome> {
+  function tryFlush() {
     queuedFlush ??= lastFlush.then(() => {
       queuedFlush = undefined
-      return storeAll()
+      return flusher.storeAll()
     })
     lastFlush = queuedFlush.catch(() => {})
     return queuedFlush
@@ -159,6 +110,8 @@ export function writeBehind(options: WriteBehindOptions): WriteBehind {
       clearTimeout(schedule)
       return flush()
     },
+    rejected: () => singles.listRejected(),
+    discard: async (key) => singles.discard(parseLabel(key, 'writeBehind discard() key')),
   }
 }
 

@@ -24,6 +24,22 @@ test('write-behind counts of format 1 open, oldest first', async () => {
   ])
 })
 
+test('single, rejected and held counts of format 1 open', async () => {
+  const other = ID.replace('3f', '4e')
+  await redis.hset('erk:wb1:{shop}{singles}', ID, `${ID} 0.5 green tea`)
+  await redis.hset('erk:wb1:{shop}{rejected}', 'milk', `${other} 2 milk`)
+  await redis.hset('erk:wb1:{shop}{held}', 'milk', '10')
+  const batches = []
+  const views = writeBehind({ ...options, flush: ({ id, counts }) => batches.push([id, ...counts]) })
+  expect(await views.rejected()).toEqual(new Map([['milk', 12]]))
+  await views.stop()
+  expect(batches).toEqual([
+    [other, ['milk', 2]],
+    [expect.any(String), ['milk', 10]],
+    [ID, ['green tea', 0.5]],
+  ])
+})
+
 test('a corrupt count is reported and holds up no other', async () => {
   await redis.rpush('erk:wb1:{shop}{batch}', ID, 'tea', 'three', 'milk', '1')
   const [flush, onError] = [jest.fn(), jest.fn()]

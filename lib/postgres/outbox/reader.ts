@@ -1,6 +1,8 @@
 import type { Pool, PoolClient } from 'pg'
 import { KitError } from '../../shared/errors'
+import { performance } from '../../shared/timers'
 import { execute, isBehindPooler, select } from '../query'
+import { CLAIM_MS, type Claim, OBJECT_IN_USE } from './claim'
 import { GRANT_FIX, OUTBOX, POLICY_FIX, ROWS_ARE_HIDDEN } from './table'
 
 export interface OutboxRow {
@@ -21,12 +23,15 @@ export class OutboxReader {
   readonly #pool: Pool
   readonly #listen: boolean | undefined
   readonly #wake: () => void
+  readonly #claim: Claim | undefined
   #client: PoolClient | undefined
+  #claimedAt = -Infinity
   /** Whether the reader left LISTEN out because it found a pooler. */
   foundPooler = false
 
   /** `wake` is called when there may be new rows. */
-  constructor(pool: Pool, listen: boolean | undefined, wake: () => void) {
+  constructor(pool: Pool, listen: boolean | undefined, claim: Claim | undefined, wake: () => void) {
+    this.#claim = claim
     this.#pool = pool
     this.#listen = listen
     this.#wake = wake
@@ -34,6 +39,10 @@ export class OutboxReader {
 
   read(afterId: string, limit: number): Promise<OutboxRow[]> {
     return this.#withClient(async (client) => {
+      if (this.#claim && performance.now() - this.#claimedAt >= CLAIM_MS / 2) {
+        await execute(client, this.#claim.takeSql)
+        this.#claimedAt = performance.now()
+      }
       const [batch] = await select<{ hidden: boolean; rows: OutboxRow[] }>(client, READ_SQL, [afterId, limit])
       if (batch?.hidden === false) return batch.rows
       throw new Error(`row-level security on ${OUTBOX} can hide rows from the relay. ${POLICY_FIX}`)
@@ -46,18 +55,26 @@ export class OutboxReader {
     return this.#withClient((client) => execute(client, `DELETE FROM ${OUTBOX} WHERE id = ANY($1)`, [ids]))
   }
 
+  /** Gives up the claim first, so that a relay for another cache can start at once. */
+  async close(): Promise<void> {
+    // If that fails, the claim ends with the connection, or expires.
+    if (this.#client && this.#claim) await execute(this.#client, this.#claim.releaseSql).catch(() => {})
+    this.#disconnect()
+  }
+
   /** Closes the connection. If it went back to the pool, it would still be listening. */
-  disconnect(): void {
+  #disconnect(): void {
     this.#client?.release(true)
     this.#client = undefined
+    this.#claimedAt = -Infinity
   }
 
   async #withClient<Result>(work: (client: PoolClient) => Promise<Result>): Promise<Result> {
     try {
       return await work(this.#client ?? (await this.#connect()))
     } catch (cause) {
-      this.disconnect()
-      throw toKitError(cause as NodeJS.ErrnoException)
+      this.#disconnect()
+      throw toKitError(cause as NodeJS.ErrnoException, this.#claim)
     }
   }
 
@@ -72,7 +89,11 @@ export class OutboxReader {
   }
 }
 
-function toKitError(cause: NodeJS.ErrnoException): KitError {
+function toKitError(cause: NodeJS.ErrnoException, claim: Claim | undefined): KitError {
+  if (claim && cause.code === OBJECT_IN_USE) {
+    const message = `This relay's cache has ${claim.place}, but the outbox serves a cache with another, and each would get only some changes. Give all relays one cache, or stop the other relays first`
+    return new KitError('ERK_OUTBOX_IN_USE', message)
+  }
   if (cause.code === UNDEFINED_TABLE) {
     return new KitError('ERK_OUTBOX_MISSING', `There is no table ${OUTBOX}. Run installOutbox() first`, { cause })
   }

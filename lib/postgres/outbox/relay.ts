@@ -5,6 +5,7 @@ import { type OnError, report, Warnings } from '../../shared/report'
 import { sleep } from '../../shared/timers'
 import { badOption, boolean, callable, type Duration, delay, optional, parseOptions } from '../../shared/validate'
 import { parsePool } from '../pool'
+import { CLAIM_MS, claimFor } from './claim'
 import { OutboxReader, type OutboxRow } from './reader'
 
 type Invalidator = Pick<Cache, 'invalidateTags' | 'clear'>
@@ -12,10 +13,10 @@ type Invalidator = Pick<Cache, 'invalidateTags' | 'clear'>
 export interface RelayOptions {
   /** The relay holds one of its connections until it stops. */
   pool: Pool
-  /** From `createCache`. Every relay of one outbox must be given a cache on the same Redis and prefix. */
+  /** From `createCache`. An outbox serves one cache, so a relay for another prefix is refused while this one runs. */
   cache: Invalidator
   /**
-   * How often to look at the outbox when no NOTIFY arrives.
+   * How often to look at the outbox when no NOTIFY arrives. It is at least every 30 seconds.
    * @default '1s'
    */
   every?: Duration | undefined
@@ -41,8 +42,8 @@ const POLL_MS = 1000
 const RETRY_MS = 500
 
 /**
- * Invalidates the tags that the triggers of `installOutbox` record. Rejects if it cannot read the outbox; once it has
- * started, it survives any outage of Postgres or Redis.
+ * Invalidates the tags that the triggers of `installOutbox` record. Rejects if it cannot read the outbox, or that serves
+ * another cache. Once it has started, it survives any outage of Postgres or Redis.
  *
  * @example
  * const relay = await invalidateFromPostgres({ pool, cache })
@@ -57,10 +58,12 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
     onError: optional(callable<OnError>),
   })
   let stopped = false
+  /** Whether another cache has had the outbox since this relay's last pass. */
+  let missedChanges = false
   // Aborting this ends the sleep between two passes over the outbox.
   let wakeUp = new AbortController()
   let warnings = new Warnings()
-  const outbox = new OutboxReader(pool, listen, () => wakeUp.abort())
+  const outbox = new OutboxReader(pool, listen, claimFor(cache), () => wakeUp.abort())
   const running = () => !stopped && !pool.ending
 
   /**
@@ -71,6 +74,8 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
     let afterId = '0'
     while (running()) {
       const rows = await outbox.read(afterId, BATCH_ROWS)
+      if (missedChanges) await cache.clear()
+      missedChanges = false
       const last = rows.at(-1)
       if (!last) return
       await invalidate(cache, rows)
@@ -89,15 +94,17 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
         // Any outage is over, so the next one gets a warning of its own.
         warnings = new Warnings()
         // An app that sets a long `every` counts on NOTIFY.
-        const pauseMs = outbox.foundPooler ? Math.min(every, POLL_MS) : every
+        const pauseMs = Math.min(every, outbox.foundPooler ? POLL_MS : CLAIM_MS)
         await sleep(pauseMs, undefined, { signal: wakeUp.signal, ref: false }).catch(() => {})
       } catch (error) {
         report(error as KitError, onError, warnings)
-        if ((error as KitError).code === 'ERK_REDIS_CLOSED') break
+        const { code } = error as KitError
+        if (code === 'ERK_REDIS_CLOSED') break
+        missedChanges ||= code === 'ERK_OUTBOX_IN_USE'
         await sleep(RETRY_MS)
       }
     }
-    outbox.disconnect()
+    await outbox.close()
   }
 
   // This touches no rows. It only makes the call reject if the relay cannot read from the outbox, or delete from it.

@@ -41,8 +41,8 @@ const TRIGGER_BODY = `
 const buildInstallSql = (tables: string) => `DO $install$
 DECLARE
   tables jsonb := $tables$${tables}$tables$;
-  outbox text; outbox_schema text; table_name text; templates jsonb; target regclass; unknown_column text;
-  trigger_function text; old_tags text; new_tags text; wanted record;
+  outbox text; outbox_schema text; table_name text; templates jsonb; target regclass; bad_column text;
+  trigger_function text; old_tags text; new_tags text; wanted record; is_virtual boolean;
 BEGIN
   ${LOCK}
   IF to_regclass('${OUTBOX}') IS NULL THEN
@@ -62,13 +62,20 @@ BEGIN
     END IF;
 
     -- A template alternates between literal text and column names, so the even parts are columns.
-    SELECT part INTO unknown_column
-    FROM jsonb_array_elements(templates) AS template,
-      jsonb_array_elements_text(template) WITH ORDINALITY AS parts (part, n)
-    WHERE n % 2 = 0 AND part::name NOT IN (SELECT attname FROM pg_attribute WHERE attrelid = target AND attnum > 0);
-    IF FOUND THEN
-      RAISE undefined_column USING MESSAGE = format('table %s has no column %I', target, unknown_column);
-    END IF;
+    FOR bad_column, is_virtual IN
+      SELECT part, attgenerated = 'v'
+      FROM jsonb_array_elements(templates) AS template,
+        jsonb_array_elements_text(template) WITH ORDINALITY AS parts (part, n)
+        LEFT JOIN pg_attribute ON attrelid = target AND attnum > 0 AND attname = part::name
+      WHERE n % 2 = 0 AND (attname IS NULL OR attgenerated = 'v')
+    LOOP
+      IF is_virtual THEN
+        RAISE feature_not_supported USING MESSAGE = format(
+          'column %I of table %s is a virtual generated column, which a trigger cannot read. '
+          'Make it STORED, or use the columns that it is made from', bad_column, target);
+      END IF;
+      RAISE undefined_column USING MESSAGE = format('table %s has no column %I', target, bad_column);
+    END LOOP;
 
     SELECT string_agg(tag, ', ') FILTER (WHERE side = 'OLD'), string_agg(tag, ', ') FILTER (WHERE side = 'NEW')
     INTO old_tags, new_tags
