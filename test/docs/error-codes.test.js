@@ -8,6 +8,6 @@ test('the page of errors has one row for each code in lib/, and no other', () =>
   expect(rows.sort()).toEqual(codes)
 })
 
-test('no page names a code that lib/ lacks', () => {
-  expect(codesIn(pages)).toEqual(codes)
+test('no page but the changelog names a code that lib/ lacks', () => {
+  expect(codesIn(pages.filter((page) => page !== 'CHANGELOG.md'))).toEqual(codes)
 })
