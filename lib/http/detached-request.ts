@@ -4,7 +4,7 @@ import type { Server } from 'node:net'
 import { Duplex, finished } from 'node:stream'
 import type { TLSSocket } from 'node:tls'
 import type { Request } from 'express'
-import { clearTimeout, setTimeout } from '../shared/timers'
+import { clearTimeout, setImmediate, setTimeout } from '../shared/timers'
 
 export interface DetachedRequest {
   /**
@@ -20,21 +20,16 @@ const NOT_COPIED = /^(:|(connection|keep-alive|upgrade|http2-settings|te|expect|
 /** The real server has applied its own limit, which may be above Node's default. */
 const maxHeaderSize = 1 << 20
 
-/** One end of a connection in memory. */
+/** One end of a connection in memory. Both ends read all that comes, so it needs no backpressure. */
 class MemorySocket extends Duplex {
   peer!: MemorySocket
-  #onTaken: (() => void) | undefined
 
-  override _read(): void {
-    const onTaken = this.#onTaken
-    this.#onTaken = undefined
-    onTaken?.()
-  }
+  override _read(): void {}
 
-  override _write(chunk: Buffer, _encoding: string, done: () => void): void {
-    if (chunk.length === 0) return void done()
-    this.peer.#onTaken = done
-    this.peer.push(chunk)
+  /** Each write takes a turn of the event loop, so that a long body cannot keep timers and other requests waiting. */
+  override _writev(writes: { chunk: Buffer }[], done: () => void): void {
+    for (const { chunk } of writes) this.peer.push(chunk)
+    setImmediate(done)
   }
 
   override _final(done: () => void): void {
@@ -111,9 +106,10 @@ function findRootApp(req: Request): RequestListener {
 function copyHeaders(req: IncomingMessage, changes: Record<string, string | undefined>): string[] {
   // Some serverless adapters fill in only `headers`.
   const raw = req.rawHeaders.length ? req.rawHeaders : Object.entries(req.headers).flat()
+  const hasHost = raw.some((name, index) => index % 2 === 0 && name === 'host')
   const headers: string[] = []
   for (let index = 0; index < raw.length; index += 2) {
-    const name = raw[index] === ':authority' ? 'host' : String(raw[index])
+    const name = raw[index] === ':authority' && !hasHost ? 'host' : String(raw[index])
     const lowerName = name.toLowerCase()
     if (!NOT_COPIED.test(lowerName) && !Object.hasOwn(changes, lowerName)) headers.push(name, String(raw[index + 1]))
   }

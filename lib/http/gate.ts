@@ -1,468 +1,362 @@
 // The gate stands between a handler and its client. It calls the kit's hooks before the head, each chunk and the end, and
-// queues the handler's calls while a hook waits for Redis. To the handler, a held response looks like a sent one.
+// queues the handler's calls while a hook waits for Redis.
 import type { ServerResponse } from 'node:http'
-import { clearTimeout, nextTick, setImmediate, setTimeout } from '../shared/timers'
+import { nextTick } from '../shared/timers'
 import { applyHead, assertValidChunk, type Call, copyChunk, findCallback } from './arguments'
 import { addContentLength, setErrorHead } from './headers'
-import { getHttp2Stream, getStatusMessage, isDisconnected, setStatus } from './runtime'
+import type { Gate, Hooks, Wait } from './hooks'
 import { SentState } from './sent-state'
 
-/**
- * A promise holds the response until it settles. The response looks sent meanwhile, so a promise that has more to do to
- * the head resolves with a function, which is called on release. If it rejects, the client gets a plain error.
- */
-export type Wait = Promise<unknown> | undefined
-
-/** What one part of the kit does to one response. The part that is nearest to the handler has its turn first. */
-export interface Hooks {
-  /** The handler's status and headers are on the response, and may be changed. */
-  beforeHead?(gate: Gate): Wait
-  /** The part's last word on the head, once its `beforeHead` has finished or failed. */
-  onHead?(gate: Gate): void
-  /** After `watchHeaders`, hears of each header that the handler or other middleware sets. `name` is in lower case. */
-  onHeader?(name: string, gate: Gate): void
-  /** While true, `onBody` is called, after the head has passed earlier middleware, and writes do not wait for the client. */
-  recording?: boolean
-  /** Gets a copy of each chunk before it is passed on. The last one may be empty. */
-  onBody?(chunk: Buffer, isEnd: boolean, gate: Gate): Wait
-  /** Called when the handler ends the response, even if the client has left or gets another response. */
-  beforeEnd?(gate: Gate): Wait
-  /** Hears that this part's wait has rejected, or that a call which it held has thrown. */
-  onError?(error: unknown): void
-}
-
-/**
- * While this many bytes are held, `write` returns false. That is enough to fill any stream's own buffer on release, which
- * causes a real 'drain'. A 'drain' that is emitted by hand does not reach the listeners behind `compression`.
- */
-const HIGH_WATER_MARK = 1 << 16
-/** How long a client gets to take a released response, before a `destroy` that was put off runs all the same. */
-const MAX_FINISH_WAIT_MS = 1000
+export type { Gate, Hooks, Wait }
 
 const GATE = Symbol('gate')
-type GatedResponse = ServerResponse & { [GATE]?: Gate }
-type Method = (this: ServerResponse, ...args: unknown[]) => unknown
+type Method = (this: GatedResponse, ...args: unknown[]) => unknown
 type Methods = Record<Call['method'] | 'setHeader' | 'appendHeader', Method>
-type Stage = 'beforeHead' | 'afterHead' | 'onBody' | 'beforeEnd' | 'done'
+type GatedResponse = ServerResponse & Methods & { [GATE]?: ResponseGate }
 
-/** The response whose hooks are running. What they set is not news to `onHeader`. */
-let inHooksOf: ServerResponse | undefined
+/** The response whose hook is running. What a hook sets is not news to `onHeader`. */
+let inHookOf: ServerResponse | undefined
 
 /**
  * Adds a part's hooks at the place where its middleware is mounted. Parts share a gate unless other middleware, such as
  * `compression`, has wrapped the response between them. Then a second gate stands above the first.
  */
-export function addHooks(res: GatedResponse, hooks: Hooks): Gate {
-  const gate = res[GATE]
-  if (gate?.join(hooks)) return gate
-  res[GATE] = new Gate(res, hooks, gate)
-  return res[GATE]
+export function addHooks(res: ServerResponse, hooks: Hooks): Gate {
+  const gated = res as GatedResponse
+  const gate = gated[GATE]
+  if (!gate?.isOnTop) return new ResponseGate(gated, [hooks], gate)
+  gate.parts = [hooks, ...gate.parts]
+  return gate
 }
 
-export class Gate {
-  /** The handler's own status, whatever a hook has made of `res.statusCode`. */
+class ResponseGate implements Gate {
   status = 0
-  /** Whether the head came before the end. */
   streamed = false
-  /** Whether the handler has called `end`. */
   ended = false
-
-  readonly #hooks: Hooks[]
-  readonly #below: Gate | undefined
-  readonly #depth: number
+  readonly depth: number
   readonly #own: Methods
   /** The methods that lead on to the client. */
-  readonly #earlier: Pick<Methods, Call['method']> & Partial<Methods>
+  readonly #earlier: Methods
+
   readonly #calls: Call[] = []
-  #stage: Stage = 'beforeHead'
-  /** How many parts have yet to have their turn in this stage. */
-  #turnsLeft: number | undefined
+  /** Where the hooks have got to with the first of the calls. */
+  #steps: Iterator<Promise<unknown>> | undefined
+  #passed: 'nothing' | 'head' | 'end' = 'nothing'
+  #isCollectingHead = false
+  #letsCallsThrough = false
+  #watchesHeaders = false
   #replacement: { body: Buffer | undefined; isSent: boolean } | undefined
   #failed = false
-  #isCollectingHead = false
-  #isSendingEnd = false
   /** What the last `write` returned. */
   #acceptsMore: unknown = true
-  /** The status as the gate left it. Any other is one that the handler set too late. */
+  /** The status as the gate left it. Any other is one that the handler has set since. */
   #settledStatus = 0
 
   /** Defined while the response is held. */
-  #released: Promise<void> | undefined
-  #holder: Hooks | undefined
+  #released: Wait
+  /** The part that held the response last. */
+  #holder: Hooks
   #sentState: SentState | undefined
-  #heldBytes = 0
-  #isPastTickOfEnd = false
-  #wroteAfterEnd = false
-  /** A `destroy`, or a call in a later tick than the end. Without the hold, Node would have sent the response by then. */
-  #lateCalls: (() => unknown)[] | undefined
 
+  /** `parts` are in the order of their turns. */
   constructor(
-    readonly res: ServerResponse,
-    hooks: Hooks,
-    below: Gate | undefined,
+    readonly res: GatedResponse,
+    public parts: [Hooks, ...Hooks[]],
+    readonly below: ResponseGate | undefined,
   ) {
-    this.#hooks = [hooks]
-    this.#below = below
-    this.#depth = below ? below.#depth + 1 : 0
-    this.#own = Gate.#methodsAt(this.#depth)
-    const methods = res as unknown as Methods
-    const { writeHead, flushHeaders, write, end } = methods
-    this.#earlier = { writeHead, flushHeaders, write, end, setHeader: undefined, appendHeader: undefined }
-    methods.writeHead = this.#own.writeHead
-    methods.flushHeaders = this.#own.flushHeaders
-    methods.write = this.#own.write
-    methods.end = this.#own.end
+    this.depth = below ? below.depth + 1 : 0
+    this.#holder = parts[0]
+    const own = methodsAt(this.depth)
+    const { writeHead, flushHeaders, write, end, setHeader, appendHeader } = res as Methods
+    this.#own = own
+    this.#earlier = { writeHead, flushHeaders, write, end, setHeader, appendHeader }
+    res[GATE] = this
+    const methods: Methods = res
+    methods.writeHead = own.writeHead
+    methods.flushHeaders = own.flushHeaders
+    methods.write = own.write
+    methods.end = own.end
     if (!res.headersSent) return
     this.status = res.statusCode
     this.streamed = true
-    this.#stage = 'onBody'
+    this.#passed = 'head'
   }
 
-  /** Whether the client gets an error or a closed connection in place of the handler's response. */
+  get isOnTop(): boolean {
+    const { writeHead, write, end } = this.res as Methods
+    return writeHead === this.#own.writeHead && write === this.#own.write && end === this.#own.end
+  }
+
   get failed(): boolean {
-    return this.#failed || Boolean(this.#below?.failed)
+    return this.#failed || Boolean(this.below?.failed)
   }
 
-  /** For `beforeHead` and `onHead`: the handler's whole body, unless it is streamed. */
   get body(): Buffer | undefined {
     const call = this.#calls[0]
     return call && !this.streamed ? copyChunk(call) : undefined
   }
 
-  /** Sends `body` in place of the handler's: with the handler's end while a part is recording, and otherwise at once. */
   replace(body?: Buffer): void {
-    this.#replacement ??= { body, isSent: false }
-    this.#replacement.body = body
+    // Nothing replaces the gate's own error.
+    if (!this.#failed) this.#replacement = { body, isSent: this.#replacement?.isSent ?? false }
   }
 
   watchHeaders(): void {
-    if (this.#earlier.setHeader) return
-    const methods = this.res as unknown as Methods
+    if (this.#watchesHeaders) return
+    this.#watchesHeaders = true
+    const methods: Methods = this.res
     this.#earlier.setHeader = methods.setHeader
     this.#earlier.appendHeader = methods.appendHeader
     methods.setHeader = this.#own.setHeader
     methods.appendHeader = this.#own.appendHeader
   }
 
-  /** Takes the hooks, unless other middleware has wrapped the response since the gate did. */
-  join(hooks: Hooks): boolean {
-    const { writeHead, write, end } = this.res as unknown as Methods
-    const isOnTop = writeHead === this.#own.writeHead && write === this.#own.write && end === this.#own.end
-    if (isOnTop) this.#hooks.push(hooks)
-    return isOnTop
+  onSetHeader(method: 'setHeader' | 'appendHeader', name: unknown, value: unknown): unknown {
+    const result = this.#earlier[method].call(this.res, name, value)
+    if (inHookOf === this.res) return result
+    for (const part of this.parts) void this.#callHook(part, part.onHeader, String(name).toLowerCase(), this)
+    return result
   }
 
-  static readonly #methodsByDepth: Methods[] = []
-
-  /** All responses share these. V8 would put a closure in the old generation, and the whole request with it. */
-  static #methodsAt(depth: number): Methods {
-    const known = Gate.#methodsByDepth[depth]
-    if (known) return known
-    const gateOf = (res: GatedResponse) => {
-      let gate = res[GATE] as Gate
-      while (gate.#depth > depth) gate = gate.#below as Gate
-      return gate
-    }
-    Gate.#methodsByDepth[depth] = {
-      writeHead(...args) {
-        gateOf(this).#onWriteHead(args)
-        return this
-      },
-      flushHeaders() {
-        gateOf(this).#onCall({ method: 'flushHeaders', args: [], copy: undefined })
-      },
-      write(...args) {
-        return gateOf(this).#onCall({ method: 'write', args, copy: undefined })
-      },
-      end(...args) {
-        gateOf(this).#onCall({ method: 'end', args, copy: undefined })
-        return this
-      },
-      setHeader(name, value) {
-        return gateOf(this).#onSetHeader('setHeader', name as string, value)
-      },
-      appendHeader(name, value) {
-        return gateOf(this).#onSetHeader('appendHeader', name as string, value)
-      },
-    }
-    return Gate.#methodsByDepth[depth]
-  }
-
-  #onWriteHead(args: unknown[]): void {
-    const { res } = this
-    if (this.#released) {
-      // Node throws its own error for a second head, except on an HTTP/2 stream that a write after the end has reset.
-      if (!(this.#wroteAfterEnd && getHttp2Stream(res))) Object.getPrototypeOf(res).writeHead.apply(res, args)
-    } else if (this.#isHeadPassed) this.#earlier.writeHead.apply(res, args)
+  onWriteHead(args: unknown[]): void {
+    if (this.#released) this.#sentState?.refuseSecondHead(args)
+    else if (this.#passed !== 'nothing') this.#earlier.writeHead.apply(this.res, args)
     else {
-      applyHead(res, args)
+      applyHead(this.res, args)
       if (!this.#isCollectingHead) this.#accept({ method: 'writeHead', args, copy: undefined })
     }
   }
 
-  #onCall(call: Call): unknown {
-    const { res } = this
-    const isOpen = this.#stage === 'done' && !this.#released && !this.#lateCalls
-    if (isOpen || this.#isSendingEnd) return this.#earlier[call.method].apply(res, call.args)
-    assertValidChunk(res, call, this.ended)
-    if (this.ended && call.method === 'write') this.#wroteAfterEnd = true
-    if (this.#lateCalls || this.#isPastTickOfEnd) {
-      this.#putOff(() => this.#onCall(call))
-      return false
-    }
-    if (!this.#released && !this.#isHeadPassed) this.#collectHead()
-    this.#accept(call)
-    return this.#released ? !this.ended && this.#heldBytes < HIGH_WATER_MARK : this.#acceptsMore
-  }
-
-  #onSetHeader(method: 'setHeader' | 'appendHeader', name: string, value: unknown): unknown {
-    const { res } = this
-    const result = this.#earlier[method]?.call(res, name, value)
-    if (inHooksOf !== res)
-      this.#asHook(() => {
-        for (const hooks of this.#hooks.toReversed()) hooks.onHeader?.(name.toLowerCase(), this)
-      })
-    return result
+  onCall(method: Call['method'], args: unknown[]): unknown {
+    const isOpen = this.#passed === 'end' && !this.#sentState?.putsOffCalls
+    if (isOpen || this.#letsCallsThrough) return this.#earlier[method].apply(this.res, args)
+    const call = { method, args, copy: undefined }
+    assertValidChunk(this.res, call, this.ended)
+    if (this.#sentState?.putsOffCalls) return this.#sentState.putOff(() => this.onCall(method, args), method)
+    if (this.#passed === 'nothing' && !this.#released) this.#collectHead()
+    return this.#accept(call)
   }
 
   /** Lets later middleware add its headers, which it does in `writeHead`. */
   #collectHead(): void {
     const { res } = this
-    if (res.writeHead !== this.#own.writeHead) {
-      this.#isCollectingHead = true
-      try {
-        res.writeHead(res.statusCode)
-      } finally {
-        this.#isCollectingHead = false
-      }
-    } else if (res.statusCode !== 200 || getStatusMessage(res)) applyHead(res, [res.statusCode])
+    this.#isCollectingHead = true
+    try {
+      res.writeHead(res.statusCode)
+    } finally {
+      this.#isCollectingHead = false
+    }
   }
 
-  #accept(call: Call): void {
-    const isEnd = call.method === 'end' && !this.ended
+  /** Returns what `write` should. */
+  #accept(call: Call): unknown {
     const { statusCode } = this.res
-    if (!this.status) {
-      this.status = statusCode
-      this.streamed = !isEnd
-    } else if (isEnd && statusCode !== this.#settledStatus) this.status = statusCode
-    if (isEnd) this.ended = true
+    if (!this.status) this.streamed = call.method !== 'end'
+    if (!this.ended && statusCode !== this.#settledStatus) this.status = statusCode
+    if (call.method === 'end') this.ended = true
     this.#calls.push(call)
     try {
       if (!this.#released) this.#run()
     } catch (error) {
-      // The app gets the error, as it would without the gate, and its error handler may answer.
+      // Node or earlier middleware threw. The app gets the error, as it would without the gate, and may answer again.
       this.#calls.length = 0
-      this.#replacement = undefined
+      this.#steps = this.#replacement = undefined
       this.#failed = true
       this.ended = false
       throw error
     }
-    if (!this.#released) return
-    const [chunk] = call.args
-    // Node would have sent a small buffer by now, so the app may reuse it.
-    if (ArrayBuffer.isView(chunk) && chunk.byteLength < HIGH_WATER_MARK) copyChunk(call)
-    if (call.method === 'write') this.#heldBytes += (chunk as Buffer | undefined)?.length ?? 0
-    if (isEnd) {
-      this.#sentState?.showEnded()
-      nextTick(Gate.#leaveTickOfEnd, this)
-    }
-  }
-
-  static #leaveTickOfEnd(gate: Gate): void {
-    gate.#isPastTickOfEnd = Boolean(gate.#released)
+    return this.#released ? this.#sentState?.noteCall(call) : this.#acceptsMore
   }
 
   /** Passes the queued calls on, until a hook has to wait. */
   #run(): void {
     for (let call = this.#calls[0]; call && !this.#released; call = this.#calls[0]) {
-      const wait = this.#advance(call)
+      this.#steps ??= this.#runHooks(call)
+      const { value: wait } = this.#steps.next()
       if (wait) this.#hold(wait)
-      else this.#send(this.#calls.shift() as Call)
+      else {
+        this.#steps = undefined
+        this.#calls.shift()
+        this.#send(call)
+      }
     }
-    if (this.#replacement && !this.#released && (this.#failed || !this.#isRecording)) this.#sendReplacement()
+    if (!this.#released && (this.#failed || !this.#isRecording)) this.#sendReplacement()
     this.#settledStatus = this.res.statusCode
   }
 
-  /** Goes through the stages that come before `call`. After a wait, it goes on where it stopped. */
-  #advance(call: Call): Wait {
-    let wait: Wait
-    if (this.#stage === 'beforeHead') {
-      wait = this.#takeTurns(call, 'afterHead')
-      if (wait) return wait
-      if (call.method === 'writeHead' || this.#isRecording) this.#sendHead(call)
-    }
-    if (this.#stage === 'afterHead') {
-      // Earlier middleware has not seen a head that a lower gate still holds.
-      wait = this.#isRecording ? this.#heldBelow : undefined
-      if (!wait) this.#stage = 'onBody'
-    }
-    if (this.#stage === 'onBody' && call.method === 'write') wait = this.#takeTurns(call, 'onBody')
-    if (this.#stage === 'onBody' && call.method === 'end') wait = this.#takeTurns(call, 'beforeEnd')
-    if (this.#stage === 'beforeEnd') wait = this.#takeTurns(call, 'done')
-    return wait
-  }
-
-  /** Calls each part's hook for this stage, and moves on to `next` unless one has to wait. */
-  #takeTurns(call: Call, next: Stage): Wait {
-    const stage = this.#stage
-    const outer = inHooksOf
-    inHooksOf = this.res
-    try {
-      if (stage === 'beforeHead' && this.#turnsLeft !== undefined) this.#hooks[this.#turnsLeft]?.onHead?.(this)
-      this.#turnsLeft ??= this.#hooks.length
-      while (this.#turnsLeft > 0) {
-        const hooks = this.#hooks[--this.#turnsLeft] as Hooks
-        let wait: Wait
-        if (stage === 'beforeHead') wait = hooks.beforeHead?.(this)
-        else if (stage === 'beforeEnd') wait = hooks.beforeEnd?.(this)
-        else if (hooks.recording) wait = hooks.onBody?.(copyChunk(call), call.method === 'end', this)
-        if (!wait && stage === 'beforeHead') hooks.onHead?.(this)
-        if (!wait) continue
-        this.#holder = hooks
-        return wait
+  /** Does all that comes before `call` is passed on, and yields each promise that it has to wait for. */
+  *#runHooks(call: Call): Iterator<Promise<unknown>> {
+    const { method } = call
+    if (this.#passed === 'nothing') {
+      for (const part of this.parts) {
+        const wait = this.#callHook(part, part.beforeHead, this)
+        if (wait) yield wait
+        void this.#callHook(part, part.onHead, this)
       }
-    } finally {
-      inHooksOf = outer
+      this.#passed = 'head'
+      if (method === 'writeHead' || this.#isRecording) this.#sendHead(call)
+      // Earlier middleware has not seen a head that a lower gate still holds.
+      while (this.#heldBelow && this.#isRecording) yield this.#heldBelow
     }
-    this.#turnsLeft = undefined
-    this.#stage = next
-    return undefined
+    if (this.#passed === 'end' || (method !== 'write' && method !== 'end')) return
+    for (const part of this.parts) {
+      const wait = part.recording && this.#callHook(part, part.onBody, copyChunk(call), method === 'end', this)
+      if (wait) yield wait
+    }
+    if (method !== 'end') return
+    for (const part of this.parts) {
+      const wait = this.#callHook(part, part.beforeEnd, this)
+      if (wait) yield wait
+    }
+    this.#passed = 'end'
   }
 
-  #asHook(action: () => void): void {
-    const outer = inHooksOf
-    inHooksOf = this.res
+  #callHook<Args extends unknown[]>(part: Hooks, hook: ((...args: Args) => unknown) | undefined, ...args: Args): Wait {
+    if (!hook) return undefined
+    const outer = inHookOf
+    inHookOf = this.res
     try {
-      action()
+      const wait = hook.apply(part, args) as Wait
+      if (wait) this.#holder = part
+      return wait
+    } catch (error) {
+      return void this.#fail(part, error)
     } finally {
-      inHooksOf = outer
+      inHookOf = outer
     }
-  }
-
-  get #isHeadPassed(): boolean {
-    return this.#stage !== 'beforeHead'
   }
 
   get #isRecording(): boolean {
-    return this.#hooks.some((hooks) => hooks.recording)
+    return this.parts.some(isRecording)
   }
 
   get #heldBelow(): Wait {
-    const below = this.#below
+    const { below } = this
     return below && (below.#released ?? below.#heldBelow)
   }
 
   #sendHead(call: Call): void {
     const { res } = this
     if (call.method === 'end') addContentLength(res, this.#replacement ? this.#replacement.body : copyChunk(call))
-    this.#earlier.writeHead.call(res, res.statusCode)
+    this.#pass('writeHead', [res.statusCode])
   }
 
   #send(call: Call): void {
     const { method, args } = call
-    const isWrite = method === 'write'
     if (method === 'writeHead') return
-    if (this.#replacement && method === 'end' && !this.#replacement.isSent) this.#sendReplacement(findCallback(args))
-    else if (this.#stage === 'done' && !this.#replacement) this.#pass(method, args)
-    else if (this.#replacement ? method !== 'flushHeaders' : isWrite && this.#isRecording) {
-      // Other requests wait for a recorded body, so its handler does not wait for a slow client.
-      if (!this.#replacement) this.#pass('write', [copyChunk(call)])
-      // When nobody needs the body, false pauses its source.
-      this.#acceptsMore = this.#isRecording
-      const callback = findCallback(args)
-      if (callback) nextTick(callback)
-    } else this.#pass(method, args)
+    if (method === 'end' && this.#replacement?.isSent === false) return void this.#sendReplacement(findCallback(args))
+    const isRecorded = method === 'write' && this.#passed === 'head' && this.#isRecording
+    if (!this.#replacement) this.#pass(method, isRecorded ? [copyChunk(call)] : args)
+    if (!this.#replacement && !isRecorded) return
+    // Other requests wait for a recorded body, so its handler does not wait for a slow client. When nobody needs the
+    // body, false pauses its source.
+    this.#acceptsMore = isRecorded
+    const callback = findCallback(args)
+    if (callback) nextTick(callback)
   }
 
   #sendReplacement(callback?: () => void): void {
-    const replacement = this.#replacement
-    if (!replacement || replacement.isSent) return
-    replacement.isSent = true
-    this.#pass('end', [replacement.body, undefined, callback])
+    if (this.#replacement?.isSent !== false) return
+    this.#replacement.isSent = true
+    this.#pass('end', [this.#replacement.body, undefined, callback])
   }
 
   #pass(method: Call['method'], args: unknown[]): void {
-    const methods = this.res as unknown as Methods
+    const methods: Methods = this.res
     const { writeHead } = methods
     // Node writes an implicit head through `res`, and later middleware has seen it already.
     methods.writeHead = this.#earlier.writeHead
-    this.#isSendingEnd = method === 'end'
+    // HTTP/2 and earlier middleware call `res.write` from `end`. A call from within `write` is the handler's, in a callback.
+    this.#letsCallsThrough = method !== 'write'
     try {
-      this.#acceptsMore = this.#earlier[method].apply(this.res, args)
+      const result = this.#earlier[method].apply(this.res, args)
+      if (method === 'write') this.#acceptsMore = result
     } finally {
       methods.writeHead = writeHead
-      this.#isSendingEnd = false
+      this.#letsCallsThrough = false
     }
   }
 
   #hold(wait: Promise<unknown>): void {
-    const { res } = this
-    const message = getStatusMessage(res)
-    this.#sentState ??= new SentState(res, this.#earlier.write, (destroy) => this.#putOff(destroy))
+    const holder = this.#holder
+    this.#sentState ??= new SentState(this.res, this.#earlier.write)
     this.#sentState.show()
     this.#released = wait.then(
-      (resume) => this.#release(message, resume),
-      (error) =>
-        this.#release(message, () => {
-          throw error
-        }),
+      (resume) => this.#release(holder, resume),
+      (error) => this.#release(holder, () => this.#fail(holder, error)),
     )
   }
 
-  #release(message: string | undefined, resume: unknown): void {
+  #release(holder: Hooks, resume: unknown): void {
     const { res } = this
-    const lateStatus = res.statusCode === this.#settledStatus ? undefined : res.statusCode
+    const { statusCode } = res
+    const isLateStatus = statusCode !== this.#settledStatus
     this.#sentState?.hide()
     this.#released = undefined
-    setStatus(res, this.#settledStatus, message)
-    this.#resume(resume)
+    if (typeof resume === 'function') void this.#callHook(holder, resume as () => void)
+    this.#runWithoutApp(holder)
     // A status that was set too late is not sent, but it stays on the response.
-    if (lateStatus) res.statusCode = lateStatus
-    if (this.#released) return void (this.ended && this.#sentState?.showEnded())
-    const owesDrain = this.#heldBytes >= HIGH_WATER_MARK && !this.ended && this.#acceptsMore
-    this.#heldBytes = 0
-    this.#isPastTickOfEnd = false
-    if (this.#lateCalls) this.#afterSending(() => this.#runLateCalls())
-    else if (owesDrain) nextTick(() => res.emit('drain'))
+    if (isLateStatus) res.statusCode = statusCode
+    if (!this.#released) this.#sentState?.catchUp(this.#acceptsMore)
   }
 
   /** The app is no longer on the stack, so the gate has to answer for any error. */
-  #resume(action?: unknown): void {
+  #runWithoutApp(holder: Hooks): void {
     try {
-      if (typeof action === 'function') this.#asHook(action as () => void)
       this.#run()
     } catch (error) {
-      this.#holder?.onError?.(error)
-      const canAnswer = !this.#failed && !this.res.headersSent
-      this.#failed = true
-      this.#replacement = { body: undefined, isSent: !canAnswer }
-      if (canAnswer) this.#asHook(() => this.replace(setErrorHead(this.res, error)))
-      else this.res.destroy()
-      this.#resume()
+      this.#steps = undefined
+      void this.#callHook(holder, () => this.#fail(holder, error))
+      this.#runWithoutApp(holder)
     }
   }
 
-  #putOff(call: () => unknown): void {
-    this.#lateCalls ??= []
-    this.#lateCalls.push(call)
+  #fail(part: Hooks, error: unknown): void {
+    const canAnswer = !this.#failed && !this.res.headersSent
+    this.#failed = true
+    this.#replacement = { body: canAnswer ? setErrorHead(this.res, error) : undefined, isSent: !canAnswer }
+    if (!canAnswer) this.res.destroy()
+    if (part.onError) part.onError(error)
+    else process.emitWarning(error instanceof Error ? error : String(error))
   }
+}
 
-  #afterSending(action: () => void): void {
-    if (!this.ended || isDisconnected(this.res)) return void setImmediate(action)
-    const timer = setTimeout(action, MAX_FINISH_WAIT_MS).unref()
-    this.res.once('finish', () => {
-      clearTimeout(timer)
-      action()
-    })
+const isRecording = (part: Hooks) => part.recording
+
+const methodsByDepth: Methods[] = []
+
+/** All responses share these functions. V8 would put a closure in the old generation, and its whole request with it. */
+function methodsAt(depth: number): Methods {
+  methodsByDepth[depth] ??= createMethods(depth)
+  return methodsByDepth[depth]
+}
+
+function createMethods(depth: number): Methods {
+  function gateOf(res: GatedResponse): ResponseGate {
+    let gate = res[GATE] as ResponseGate
+    while (gate.depth > depth) gate = gate.below as ResponseGate
+    return gate
   }
-
-  #runLateCalls(): void {
-    const calls = this.#lateCalls ?? []
-    this.#lateCalls = undefined
-    try {
-      for (const call of calls) call()
-    } catch (error) {
-      this.#holder?.onError?.(error)
-    }
+  return {
+    writeHead(...args) {
+      gateOf(this).onWriteHead(args)
+      return this
+    },
+    flushHeaders() {
+      gateOf(this).onCall('flushHeaders', [])
+    },
+    write(...args) {
+      return gateOf(this).onCall('write', args)
+    },
+    end(...args) {
+      gateOf(this).onCall('end', args)
+      return this
+    },
+    setHeader(name, value) {
+      return gateOf(this).onSetHeader('setHeader', name, value)
+    },
+    appendHeader(name, value) {
+      return gateOf(this).onSetHeader('appendHeader', name, value)
+    },
   }
 }
