@@ -52,6 +52,7 @@ main(async () => {
   const counts = { copies: count('copies'), inject: count('inject'), rounds: count('rounds') }
 
   install(values.cpu ? ['Redis'] : ['Redis', 'Postgres', 'wrk'])
+  // Installing again would take the packages away from a run beside this one.
   if (!fs.existsSync(tool('tsc'))) await installPackages()
   if (!values['no-peers']) await installPackages(path.resolve('examples', 'benchmark', 'peers'))
   const options = {

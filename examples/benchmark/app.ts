@@ -54,6 +54,7 @@ async function serve({ entrant, scenario, redis, postgres }: AppSettings): Promi
   const context: Context = { kit, redis, postgres, load, idleMs: scenario.idleMs, notes: [] }
 
   const route: RequestHandler[] = []
+  if (entrant.deferred) route.push((_req, _res, next) => void setImmediate(next))
   if (entrant.inject) route.push(waste(entrant.inject))
   const sessions = entrant.session && (await SESSIONS[entrant.session](context))
   if (sessions) {

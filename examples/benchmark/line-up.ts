@@ -22,6 +22,8 @@ export interface Entrant extends Contender {
   inject?: number
   /** Whether the app puts `req` and `res` in dictionary mode itself. */
   dictionary?: boolean
+  /** Whether the app answers in the event loop's next phase, as one that waits for Redis does. */
+  deferred?: boolean
   /** The builds or copies that this one is compared with, by their column's title. */
   baselines?: Record<string, Entrant>
 }
@@ -33,11 +35,14 @@ export function lineUp(scenario: Scenario, choices: Choices): Entrant[] {
   const builds = kit.flatMap((entrant) => withCommits(entrant, choices.commits))
   if (!choices.peers) return builds
   const bare: Entrant = { name: 'bare Express', side: 'bare' }
+  // An app that reads a whole wave and then answers it makes better use of the CPU's caches than bare Express does.
+  const deferred: Entrant[] = choices.cpu ? [{ ...bare, name: 'bare Express, deferred', deferred: true }] : []
   const peers = scenario.peers
     // The meter does not count Postgres's processes.
     .filter(({ session }) => !(choices.cpu && session === 'connect-pg-simple'))
     .map((contender): Entrant => ({ ...contender, side: 'peer' }))
-  return [...builds, ...peers, bare, ...(choices.dictionary ? [...peers, bare].map(inDictionaryMode) : [])]
+  const others = [...peers, bare, ...deferred]
+  return [...builds, ...others, ...(choices.dictionary ? others.map(inDictionaryMode) : [])]
 }
 
 function withCommits(entrant: Entrant, commits: string[]): Entrant[] {

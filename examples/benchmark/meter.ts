@@ -6,7 +6,7 @@ import { redisCounts } from './deployment'
 import type { Instance, Mode } from './instance'
 import type { Result } from './report'
 import type { Scenario } from './scenarios'
-import { interquartileMean, mean, shuffled, sum } from './statistics'
+import { interquartileMean, marginOfError, mean, shuffled, sum } from './statistics'
 
 /** Requests that an app gets in a round: two waves of 64. */
 const TURN = 128
@@ -24,7 +24,7 @@ export function cpuMeter(): Mode {
   return {
     nodeFlags: ['--single-threaded', '--no-memory-reducer'],
     measure,
-    ratio: (ratios) => interquartileMean(ratios).toFixed(3),
+    ratio: (ratios) => `${interquartileMean(ratios).toFixed(3)} ±${marginOfError(ratios).toFixed(3)}`,
   }
 }
 
@@ -34,71 +34,8 @@ function cpuMicroseconds(pid: number | undefined): number {
   return sum(readdirSync(`/proc/${pid}/task`).map(read)) / 1000
 }
 
-/** Gives each app one turn. */
-async function round(instances: Instance[], { users, restMs }: Scenario): Promise<void> {
-  if (restMs && Number(instances[0]?.position) % users < TURN) await sleep(restMs)
-  for (const instance of shuffled(instances)) await instance.send(TURN)
-}
-
-async function measure(instances: Instance[], scenario: Scenario, rounds?: number): Promise<Result[]> {
-  const play = async (count: number, afterEach?: () => void) => {
-    for (let played = 0; played < count; played++) {
-      await round(instances, scenario)
-      afterEach?.()
-    }
-  }
-  /** How much each app's counter grows for a request. */
-  const count = async (start: Counter, stop: Counter) => {
-    const before = await Promise.all(instances.map(start))
-    await play(COUNTING_ROUNDS)
-    const after = await Promise.all(instances.map(stop))
-    return after.map((value, index) => (value - Number(before[index])) / (COUNTING_ROUNDS * TURN))
-  }
-  const share = 1 / (scenario.weight ?? 1)
-  const timedRounds = rounds ?? ROUNDS * share
-
-  // Redis's housekeeping would count for more, the longer the other apps' turns take.
-  for (const client of instances.flatMap(({ deployment }) => deployment.clients)) await client.config('SET', 'hz', 1)
-  await play(WARM_UP_ROUNDS * share)
-
-  const checks = await Promise.all(instances.map((instance) => instance.watch()))
-  const commandsBefore = await Promise.all(instances.map(commands))
-  const clocks = instances.map(({ app, deployment }) => ({ app: clock([app.pid]), redis: clock(deployment.pids) }))
-  await play(timedRounds, () => {
-    for (const { app, redis } of clocks) for (const each of [app, redis]) each.lap()
-  })
-  const commandsAfter = await Promise.all(instances.map(commands))
-  await Promise.all(checks.map((check) => check(timedRounds * TURN)))
-
-  const bytes = await count(
-    (instance) => instance.probe('startBytes'),
-    (instance) => instance.probe('stopBytes'),
-  )
-  const promises = await count(
-    (instance) => instance.probe('startPromises'),
-    (instance) => instance.probe('stopPromises'),
-  )
-  return instances.map(({ name, entrant }, index) => {
-    const { app, redis } = clocks[index] as (typeof clocks)[number]
-    const sent = Number(commandsAfter[index]) - Number(commandsBefore[index])
-    const figures = {
-      'app µs': interquartileMean(app.laps).toFixed(1),
-      'mean µs': mean(app.laps).toFixed(0),
-      'Redis µs': entrant.side === 'bare' ? '' : interquartileMean(redis.laps).toFixed(1),
-      kB: (Number(bytes[index]) / 1000).toFixed(1),
-      promises: Number(promises[index]).toFixed(1),
-      commands: (sent / (timedRounds * TURN)).toFixed(2),
-    }
-    return { name, entrant, costs: app.laps, redisCosts: redis.laps, figures }
-  })
-}
-
-type Counter = (instance: Instance) => Promise<number>
-
-const commands: Counter = async ({ deployment }) => (await redisCounts(deployment)).commands
-
-/** A lap is the microseconds that some processes spent on a request since the last lap. */
-function clock(pids: (number | undefined)[]) {
+/** A lap is the microseconds that some processes have spent on a request since the last lap. */
+function stopwatch(pids: (number | undefined)[]) {
   const laps: number[] = []
   let last = sum(pids.map(cpuMicroseconds))
   const lap = () => {
@@ -107,4 +44,63 @@ function clock(pids: (number | undefined)[]) {
     last = now
   }
   return { laps, lap }
+}
+
+async function measure(instances: Instance[], scenario: Scenario, rounds?: number): Promise<Result[]> {
+  const { users, restMs, weight = 1 } = scenario
+  const play = async (count: number, afterRound?: () => void) => {
+    for (let round = 0; round < count; round++) {
+      if (restMs && Number(instances[0]?.position) % users < TURN) await sleep(restMs)
+      for (const instance of shuffled(instances)) await instance.send(TURN)
+      afterRound?.()
+    }
+  }
+  /** How much each app's counter grows for a request. */
+  const growth = async (read: (instance: Instance) => Promise<number>, count: number, afterRound?: () => void) => {
+    const before = await Promise.all(instances.map(read))
+    await play(count, afterRound)
+    const after = await Promise.all(instances.map(read))
+    return after.map((value, index) => (value - Number(before[index])) / (count * TURN))
+  }
+
+  // Redis's housekeeping would count for more, the longer the other apps' turns take.
+  for (const client of instances.flatMap(({ deployment }) => deployment.clients)) await client.config('SET', 'hz', 1)
+  await play(WARM_UP_ROUNDS / weight)
+
+  const checks = await Promise.all(instances.map((instance) => instance.watch()))
+  const runs = instances.map(({ name, entrant, app, deployment }) => ({
+    name,
+    entrant,
+    app: stopwatch([app.pid]),
+    redis: stopwatch(deployment.pids),
+  }))
+  const timedRounds = rounds ?? ROUNDS / weight
+  const commands = await growth(
+    async ({ deployment }) => (await redisCounts(deployment)).commands,
+    timedRounds,
+    () => {
+      for (const { app, redis } of runs) {
+        app.lap()
+        redis.lap()
+      }
+    },
+  )
+  await Promise.all(checks.map((check) => check(timedRounds * TURN)))
+  const bytes = await growth((instance) => instance.probe('allocatedBytes'), COUNTING_ROUNDS)
+  const promises = await growth((instance) => instance.probe('promises'), COUNTING_ROUNDS)
+
+  return runs.map(({ name, entrant, app, redis }, index) => ({
+    name,
+    entrant,
+    costs: app.laps,
+    redisCosts: redis.laps,
+    figures: {
+      'app µs': interquartileMean(app.laps).toFixed(1),
+      'mean µs': mean(app.laps).toFixed(0),
+      'Redis µs': interquartileMean(redis.laps).toFixed(1),
+      kB: (Number(bytes[index]) / 1000).toFixed(1),
+      promises: Number(promises[index]).toFixed(1),
+      commands: Number(commands[index]).toFixed(2),
+    },
+  }))
 }

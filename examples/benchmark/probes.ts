@@ -1,34 +1,32 @@
-// What an app tells about itself. A count that is started slows the app, so it comes after the timing.
+// What an app tells about itself. Counting slows the app, so each count starts when it is first asked for.
 import { GCProfiler, promiseHooks } from 'node:v8'
 
 export type Probes = ReturnType<typeof createProbes>
 
 export function createProbes(loads: () => number) {
-  const collections = new GCProfiler()
+  let profiler: GCProfiler | undefined
+  let collected = 0
   let promises = 0
+  let isHooked = false
   return {
     loads,
     heapBytes: () => {
       global.gc?.()
       return process.memoryUsage().heapUsed
     },
-    /** The bytes that were allocated between this probe and the next are the difference of their answers. */
-    startBytes: () => {
-      collections.start()
-      return process.memoryUsage().heapUsed
+    allocatedBytes: () => {
+      const { heapUsed } = process.memoryUsage()
+      for (const { beforeGC, afterGC } of profiler?.stop().statistics ?? []) {
+        collected += beforeGC.heapStatistics.usedHeapSize - afterGC.heapStatistics.usedHeapSize
+      }
+      profiler = new GCProfiler()
+      profiler.start()
+      return heapUsed + collected
     },
-    stopBytes: () =>
-      collections
-        .stop()
-        .statistics.reduce(
-          (sum, { beforeGC, afterGC }) =>
-            sum + beforeGC.heapStatistics.usedHeapSize - afterGC.heapStatistics.usedHeapSize,
-          process.memoryUsage().heapUsed,
-        ),
-    startPromises: () => {
-      promiseHooks.onInit(() => promises++)
+    promises: () => {
+      if (!isHooked) promiseHooks.onInit(() => promises++)
+      isHooked = true
       return promises
     },
-    stopPromises: () => promises,
   }
 }

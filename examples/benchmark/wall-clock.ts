@@ -76,7 +76,7 @@ async function measure(instances: Instance[], { restMs }: Scenario, rounds = 7):
     const figures = {
       'req/s': (1e6 / median(costs)).toLocaleString('en', { maximumSignificantDigits: 3 }),
       'p99 ms': median(bursts.map(({ p99Ms }) => p99Ms)).toFixed(1),
-      'Redis µs': instance.entrant.side === 'bare' ? '' : median(redisCosts).toFixed(1),
+      'Redis µs': median(redisCosts).toFixed(1),
       'heap MB': ((await instance.probe('heapBytes')) / 1e6).toFixed(0),
       'bytes a key': [...keys].map(([kind, sizes]) => `${kind} ${mean(sizes).toFixed(0)}`).join(', '),
     }
