@@ -1,9 +1,8 @@
 // A health check that never hangs, and a shutdown that loses no request and no count.
 import { once } from 'node:events'
 import type { AddressInfo } from 'node:net'
-import { setTimeout as sleep } from 'node:timers/promises'
 import express from 'express'
-import { createRedis, writeBehind } from 'express-redis-kit'
+import { createRedis, health, writeBehind } from 'express-redis-kit'
 
 const redis = createRedis()
 const views = writeBehind({ redis, name: 'views', every: '5m', flush: ({ counts }) => console.log(counts) })
@@ -11,8 +10,10 @@ const app = express()
 
 // Always 200: every instance shares one Redis, so taking them out of service would turn its outage into the app's.
 app.get('/health', async (_req, res) => {
-  const answer = await Promise.race([redis.ping().catch(() => {}), sleep(500)])
-  res.json({ redis: answer ? 'up' : 'down' })
+  // 'degraded' means that Redis refuses writes, or that a shard is out. The reason may name an address, so it is only logged.
+  const { status, reason } = await health(redis)
+  if (reason) console.warn(reason)
+  res.json({ redis: status })
 })
 
 app.get('/', async (_req, res) => {

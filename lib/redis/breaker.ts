@@ -4,7 +4,7 @@ import { performance, sleep } from '../shared/timers'
 import { isClosed } from './connect/ioredis-fixes'
 import type { Connection } from './connection'
 import { Timeout, withDeadline } from './deadline'
-import { isOutage, refusesWrites } from './errors'
+import { isOutage, isReply, refusesWrites } from './errors'
 import { destroySocket, masterOf, refreshSlots, shardOf } from './topology'
 
 const PROBE_INTERVAL_MS = 100
@@ -26,6 +26,8 @@ interface Outage {
   error: KitError | undefined
   /** The connection that failed. If it is the main one, the other counts as failed too. */
   connection: Connection
+  /** Whether Redis answered the latest try, if only with an error. */
+  isAnswering: boolean
 }
 
 /** Makes the calls to a shard that is in an outage fail at once. It probes that shard itself, so no request has to. */
@@ -48,11 +50,15 @@ export class CircuitBreaker {
     return outage && this.#affectedBy(outage).includes(connection) ? outage.error : undefined
   }
 
+  isAnswering(connection: Connection, key: string): boolean {
+    return this.#outages.get(shardOf(connection.client, key))?.isAnswering ?? true
+  }
+
   /** Notes an outage of the shard of `key`. If Redis refuses only writes, calls are still sent, so that reads work. */
   open(connection: Connection, key: string, error: KitError): void {
     const shard = shardOf(connection.client, key)
     const known = this.#outages.get(shard)
-    const outage = known ?? { error: undefined, connection }
+    const outage = known ?? { error: undefined, connection, isAnswering: isReply(error.cause as Error) }
     if (!refusesWrites(error)) {
       if (!outage.error || connection === this.context.connections[0]) outage.connection = connection
       outage.error ??= error
@@ -88,6 +94,7 @@ export class CircuitBreaker {
     )
     const isInTime = await withDeadline(this.timeout, () => probe.then(() => true)).catch(() => false)
     const failure = await probe
+    outage.isAnswering = isInTime && (!failure || isReply(failure))
     if (failure && isOutage(failure)) {
       // A socket may be dead without having closed, lead to a master that a failover has made a replica, or need a new login.
       const isUseless = failure instanceof Timeout || /READONLY|^NOAUTH/.test(failure.message)

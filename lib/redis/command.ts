@@ -1,8 +1,9 @@
 import type { Socket } from 'node:net'
+import slotOf from 'cluster-key-slot'
 import type { Command } from 'ioredis'
 import { getOrAdd } from '../shared/maps'
 import type { Argument, Send } from './batch'
-import { type Client, slotOf } from './topology'
+import type { Client } from './topology'
 
 const PING = '*1\r\n$4\r\nping\r\n'
 

@@ -106,6 +106,10 @@ export class Pipeline implements BreakerContext {
     return [...this.#lanes.values()].reduce((sum, { breaker }) => sum + breaker.outageCount, 0)
   }
 
+  get firstPrefix(): string | undefined {
+    return this.#lanes.values().next().value?.prefix
+  }
+
   /** A `{tag}` in a prefix puts all its keys on one shard, so such a prefix cannot share what is known about sharding. */
   laneFor(timeout: number, prefix: string): Lane {
     return getOrAdd(this.#lanes, `${timeout} ${firstHashTag(prefix) ?? ''}`, () => {
@@ -141,13 +145,17 @@ export class Pipeline implements BreakerContext {
     )
   }
 
+  /** Sends a call with no arguments now, in a command of its own, even if the breaker is open. */
+  callAlone(lane: Lane, operation: Operation, keys: Keys): Promise<unknown> {
+    return new Promise((resolve, reject) =>
+      this.#sendAlone(lane, this.main, operation, { keys, args: [], awaitsDeletions: false, resolve, reject }),
+    )
+  }
+
   /** Rejects in an outage. */
   async shardingOf(lane: Lane): Promise<Sharding> {
     if (lane.sharding) return lane.sharding
-    const callAlone = (script: Operation, keys: Keys) =>
-      new Promise((resolve, reject) =>
-        this.#sendAlone(lane, this.main, script, { keys, args: [], awaitsDeletions: false, resolve, reject }),
-      )
+    const callAlone = (script: Operation, keys: Keys) => this.callAlone(lane, script, keys)
     lane.detecting ??= detectSharding(lane.prefix, callAlone).finally(() => {
       lane.detecting = undefined
     })

@@ -8,7 +8,7 @@ import { defineScript, type Script } from './script'
 export type Sharding = 'none' | 'first hash tag' | 'last hash tag' | 'whole key'
 
 /** With two shards, this many random keys all lie on the same one once in eight million tries. */
-const SAMPLE_KEYS = 24
+export const SAMPLE_KEYS = 24
 
 // Behind a proxy, a script is the only way to reach the shard of a given key.
 

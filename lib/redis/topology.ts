@@ -2,8 +2,6 @@ import slotOf from 'cluster-key-slot'
 import type { Cluster, Redis } from 'ioredis'
 import { firstHashTag } from './keys'
 
-export { slotOf }
-
 export type Client = Redis | Cluster
 
 /** Enough numbered keys to hit a shard that has a single slot. */

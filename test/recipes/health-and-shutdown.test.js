@@ -1,7 +1,7 @@
 const { spawn } = require('node:child_process')
 const { once } = require('node:events')
 const request = require('supertest')
-const { atEnd, startRedis, until } = require('../support')
+const { atEnd, plainClient, startRedis, until } = require('../support')
 
 test('the health check follows Redis, and SIGTERM flushes the counts and ends the process', async () => {
   const server = await startRedis()
@@ -15,6 +15,10 @@ test('the health check follows Redis, and SIGTERM flushes the counts and ends th
   const url = `http://127.0.0.1:${await until(() => output.match(/port (\d+)/)[1])}`
 
   await until(() => request(url).get('/health').expect(200, { redis: 'up' }))
+  const admin = plainClient(server.url)
+  await admin.config('SET', 'maxmemory', '1')
+  await request(url).get('/health').expect(200, { redis: 'degraded' })
+  await admin.config('SET', 'maxmemory', '0')
   server.child.kill('SIGSTOP')
   await request(url).get('/health').expect(200, { redis: 'down' })
   server.child.kill('SIGCONT')
