@@ -47,5 +47,5 @@ test('many local tiers on one client are not taken for a leak', () => {
 
 test('a limit too large to be exact says how large it may be', () => {
   expect(() => kit.rateLimit({ redis, limit: 1e15, window: '1d' })).toThrow('from 0 to 999999999999999')
-  expect(kit.rateLimit({ redis, limit: 1e9, window: '1d' })).toBeInstanceOf(Function)
+  expect(kit.rateLimit({ redis, name: 'bytes', limit: 1e9, window: '1d' })).toBeInstanceOf(Function)
 })

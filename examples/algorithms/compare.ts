@@ -4,12 +4,12 @@ import { createLimiter, createRedis, type Limiter, type LimiterOptions } from 'e
 import { draw } from './picture'
 import { admitted, arrivals, burst, peak, play } from './traffic'
 
-const ALGORITHMS = ['fixed-window', 'sliding-log', 'sliding-counter', 'token-bucket'] as const
+const ALGORITHMS = ['sliding-log', 'token-bucket', 'fixed-window', 'sliding-counter'] as const
 const [LIMIT, WINDOW] = [20, 2000]
 const redis = createRedis()
 
-function limiterOf(algorithm: LimiterOptions['algorithm']) {
-  return createLimiter({ redis, algorithm, limit: LIMIT, window: WINDOW, timeout: '5s' })
+function limiterOf(name: string, algorithm: LimiterOptions['algorithm']) {
+  return createLimiter({ redis, name, algorithm, limit: LIMIT, window: WINDOW, timeout: '5s' })
 }
 
 async function drawBursts(file: string) {
@@ -24,7 +24,7 @@ async function drawBursts(file: string) {
   ]
   console.log(`Offering ${times.length} requests in ${length / 1000} s to each algorithm…`)
   const rows = await Promise.all(
-    ALGORITHMS.map(async (name) => ({ name, attempts: await play(limiterOf(name), 'picture', times) })),
+    ALGORITHMS.map(async (name) => ({ name, attempts: await play(limiterOf('picture', name), 'client', times) })),
   )
   console.table(
     rows.map(({ name, attempts }) => ({ name, admitted: admitted(attempts).length, peak: peak(attempts, WINDOW) })),
@@ -43,11 +43,14 @@ async function measureError() {
       arrivals((10 * WINDOW) / LIMIT, length).flatMap((at) => burst(at, 10, 50)),
     'the worst case': () => [0, ...burst(WINDOW - 50, LIMIT, 10), ...burst(WINDOW, 5 * LIMIT, WINDOW)],
   }
-  console.log(`Comparing the sliding counter with the exact log for ${length / 1000} s…`)
+  console.log(`Comparing the sliding counter with the log for ${length / 1000} s…`)
   const rows = Object.entries(patterns).map(async ([traffic, pattern]) => {
     const schedules = Array.from({ length: clients }, pattern)
     const run = (limiter: Limiter) => Promise.all(schedules.map((times, client) => play(limiter, `${client}`, times)))
-    const [log, counter] = await Promise.all([run(limiterOf('sliding-log')), run(limiterOf('sliding-counter'))])
+    const [log, counter] = await Promise.all([
+      run(limiterOf(traffic, 'sliding-log')),
+      run(limiterOf(traffic, 'sliding-counter')),
+    ])
     const [exact, estimated] = [admitted(log.flat()).length, admitted(counter.flat()).length]
     return {
       traffic,
@@ -55,6 +58,7 @@ async function measureError() {
       log: exact,
       counter: estimated,
       error: `${((estimated / exact - 1) * 100).toFixed(1)}%`,
+      'log peak': Math.max(...log.map((attempts) => peak(attempts, WINDOW))),
       peak: Math.max(...counter.map((attempts) => peak(attempts, WINDOW))),
     }
   })
@@ -63,9 +67,10 @@ async function measureError() {
 
 async function measureMemory() {
   const rows = ALGORITHMS.map(async (algorithm) => {
-    const limiter = createLimiter({ redis, algorithm, name: algorithm, limit: 1000, window: '1h', timeout: '5s' })
-    await limiter.consume('192.0.2.1', 1000)
-    const [key = ''] = await redis.keys(`*${algorithm}*`)
+    const limiter = createLimiter({ redis, algorithm, name: algorithm, limit: 1000, window: WINDOW, timeout: '5s' })
+    // Hits that are spread over the whole window give the log all its runs.
+    await play(limiter, '192.0.2.1', burst(0, 1000, WINDOW))
+    const [key = ''] = await redis.keys(`*192.0.2.1*${algorithm}*`)
     return { algorithm, 'bytes for 1,000 hits': await redis.call('MEMORY', 'USAGE', key, 'SAMPLES', 0) }
   })
   console.table(await Promise.all(rows))

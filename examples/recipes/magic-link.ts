@@ -33,7 +33,6 @@ export function createApp({ redis, sendLink = (email) => console.log(`A link for
   const limiter = rateLimit({
     redis,
     name: 'magic-link',
-    algorithm: 'sliding-log',
     // Mail cannot be taken back, so none is sent while it cannot be counted.
     onOutage: 'deny',
     limits: [

@@ -39,7 +39,6 @@ export function accounts(redis: Redis, pool: Pool, sessions: ReturnType<typeof s
   const linkLimit = rateLimit({
     redis,
     name: 'magic-link',
-    algorithm: 'sliding-log',
     onOutage: 'deny',
     message: explainDenial,
     limits: [

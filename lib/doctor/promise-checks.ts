@@ -7,12 +7,15 @@ import { sign } from 'cookie-signature'
 import type { Request, Response } from 'express'
 import { createCache } from '../cache'
 import { createLimiter } from '../rate-limit'
+import { definitionsKey } from '../rate-limit/definitions'
 import { duplicate } from '../redis/connect/duplicate'
 import { close } from '../redis/connect/ioredis-fixes'
 import { Pipeline } from '../redis/pipeline'
+import { commonOptions, ScopedClient } from '../redis/scoped-client'
 import { mastersOf } from '../redis/topology'
 import { session } from '../session'
 import { performance, sleep } from '../shared/timers'
+import { parseOptions } from '../shared/validate'
 import { type Finding, fail, pass, type Target } from './check'
 
 const KEYS = Array.from({ length: 12 }, (_, index) => `key-${index}`)
@@ -65,13 +68,14 @@ export const checkLogouts = onTwoInstances('logout', async (...instances) => {
 
 export const checkLimits = onTwoInstances('limit', async (...instances) => {
   const limits = [LIMIT, LIMIT * 2].map((limit) => ({ name: `${limit}`, limit, window: TTL }))
-  const limiters = instances.map((options) =>
-    createLimiter({ ...options, name: 'doctor', algorithm: 'sliding-log', limits }),
-  )
+  const limiters = instances.map((options) => createLimiter({ ...options, name: 'doctor', limits }))
   const wrong = await forEachKey(async (key) => {
     const calls = limiters.flatMap((limiter) => Array.from({ length: LIMIT }, () => limiter.consume(key)))
     return count((await Promise.all(calls)).map(({ allowed }) => allowed)) !== LIMIT
   })
+  // The limiter's definition would stay for a week.
+  const clients = instances.map((options) => new ScopedClient(parseOptions('doctor', options, commonOptions)))
+  await Promise.all(clients.map((redis) => redis.unlink(definitionsKey(redis))))
   if (count(wrong)) return fail(`${count(wrong)} of ${KEYS.length} limits allowed too many calls, or too few`, FIX)
   return pass(`${KEYS.length} limits each allowed exactly ${LIMIT} of ${LIMIT * 2} calls`)
 })

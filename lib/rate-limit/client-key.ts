@@ -1,12 +1,17 @@
 import { isIPv4, isIPv6 } from 'node:net'
-import type { Request } from 'express'
+import type { Application, Request } from 'express'
 import { IPv6 } from 'ipaddr.js'
-import { badOption, idToString, integer, isWord } from '../shared/validate'
+import proxyAddr from 'proxy-addr'
+import { userIdToString } from '../shared/ids'
+import { badOption, integer, isWord } from '../shared/validate'
 import type { Validator } from './validations'
 
 /** Captures the address in `1.2.3.4:80`, `[::1]:80`, `[::1]`, and the `::ffff:1.2.3.4` of a dual-stack server. */
 const WRAPPED_ADDRESS = /^(?:::ffff:)?(\d+\.\d+\.\d+\.\d+)(?::\d+)?$|^\[(.+)\](?::\d+)?$/
+const DEFAULT_SUBNET = 56
 
+/** The last range is the shared address space of RFC 6598, which container platforms use inside. */
+const isPrivate = proxyAddr.compile(['loopback', 'linklocal', 'uniquelocal', '100.64.0.0/10'])
 const parsePrefixLength = integer(1, 128)
 
 export function parseSubnet(value: unknown, name: string): number | false {
@@ -15,30 +20,68 @@ export function parseSubnet(value: unknown, name: string): number | false {
 
 /** Parses a key that was passed to a method such as `consume` or `resetKey`. */
 export function parseKey(value: unknown, name: string): string {
-  const key = idToString(value)
+  const key = userIdToString(value)
   if (key) return key
-  throw badOption(name, 'text that is not empty, or a number', value)
+  throw badOption(name, 'text that is not empty, a number, or an object with its own toString', value)
+}
+
+/** Tells `{ user, ip }` from an id that is an object. */
+export function isKeysByName(keys: unknown): keys is Record<string, unknown> {
+  return typeof keys === 'object' && keys !== null && !Array.isArray(keys) && userIdToString(keys) === undefined
 }
 
 /** Returns the result of a `keyGenerator` as a key, or undefined if it cannot be one. */
 export function keyFromGenerator(req: Request, result: unknown, validator: Validator): string | undefined {
-  const key = idToString(result)
-  if (!key) validator.reportOnce('missingKey')
-  else if (key.includes(':') && key === req.ip) validator.reportOnce('keyGeneratorIpFallback')
-  return key || undefined
+  const key = userIdToString(result)
+  if (!key) return void validator.reportOnce('missingKey')
+  if (key.includes(':') && key === req.ip) validator.reportOnce('keyGeneratorIpFallback')
+  if (!req.headers['x-forwarded-for'] || !guessesAddress(req)) return key
+
+  // A key that is only `req.ip` would be as wrong as `req.ip` is.
+  const subnet = Number(/\/(\d{1,3})$/.exec(key)?.[1])
+  const isAddress = key === req.ip || key === normalizeAddress(req.ip, subnet <= 128 && subnet)
+  return isAddress ? keyFromAddress(req, subnet <= 128 ? subnet : DEFAULT_SUBNET, validator) : key
 }
 
 /**
- * Returns the key for the request's address. `req.ip` can be any text from X-Forwarded-For. If it is not an address,
- * the socket's address is used, because a client could otherwise get a new quota by sending different text.
+ * Returns the key for the request's address. X-Forwarded-For can hold any text. If that is not an address, the socket's
+ * address is used, because a client could otherwise get a new quota by sending different text.
  */
 export function keyFromAddress(req: Request, ipv6Subnet: number | false, validator: Validator): string {
-  const { ip } = req
-  validator.checkProxySettings(req, ip)
-  const key = normalizeAddress(ip, ipv6Subnet)
+  const { headers, socket } = req
+  const trustProxy: unknown = req.app.get('trust proxy')
+  const isForwarded = Boolean(headers['x-forwarded-for'])
+  const address = isForwarded && guessesAddress(req) ? findPublicAddress(req) : req.ip
+  if (trustProxy === true) validator.reportOnce('trustProxy')
+  if (!trustProxy && isForwarded) validator.reportOnce('xForwardedForHeader')
+  if (headers.forwarded && address === socket.remoteAddress) validator.reportOnce('forwardedHeader')
+
+  const key = normalizeAddress(address, ipv6Subnet)
   if (key) return key
   validator.reportOnce('ip')
-  return normalizeAddress(req.socket.remoteAddress, ipv6Subnet) ?? 'unknown'
+  return normalizeAddress(socket.remoteAddress, ipv6Subnet) ?? 'unknown'
+}
+
+/**
+ * Whether the app has not said which proxies are its own. With `trust proxy` true, `req.ip` is whatever the client wrote.
+ * With it unset, `req.ip` is the proxy. Any other setting is the app's word, and so is a `req.ip` of its own making.
+ */
+function guessesAddress(req: Request): boolean {
+  const trustsAll = req.app.get('trust proxy') === true
+  return (trustsAll || isTrustProxyUnset(req.app)) && req.ip === proxyAddr(req, () => trustsAll)
+}
+
+/** Only this setting of Express's own tells the default from a `false` that the app chose. A sub-app inherits. */
+function isTrustProxyUnset(app: Application & { parent?: Application }): boolean {
+  return app.get('@@symbol:trust_proxy_default') === true && (!app.parent || isTrustProxyUnset(app.parent))
+}
+
+/** The nearest address in the chain that is not a private one. A client can write only to the far side of its own. */
+function findPublicAddress(req: Request): string | undefined {
+  return proxyAddr(req, (address) =>
+    // A Unix socket has no address. Nor has one that the client has closed, and that may have come from anywhere.
+    address === undefined ? !req.socket.destroyed : isPrivate(unwrapAddress(address)),
+  )
 }
 
 /**
@@ -48,7 +91,7 @@ export function keyFromAddress(req: Request, ipv6Subnet: number | false, validat
  * @example
  * rateLimit({ redis, keyGenerator: (req) => req.get('X-API-Key') ?? ipKeyGenerator(req.ip) })
  */
-export function ipKeyGenerator(ip: string | undefined, ipv6Subnet: number | false = 56): string {
+export function ipKeyGenerator(ip: string | undefined, ipv6Subnet: number | false = DEFAULT_SUBNET): string {
   return normalizeAddress(ip, parseSubnet(ipv6Subnet, 'ipKeyGenerator() subnet')) ?? ip ?? ''
 }
 
@@ -67,11 +110,15 @@ export function listAddressKeys(text: string, ipv6Subnet: number | false | 'any'
   return [...new Set([text, whole, ...subnets])]
 }
 
+function unwrapAddress(text: string): string {
+  const wrapped = WRAPPED_ADDRESS.exec(text)
+  return wrapped?.[1] ?? wrapped?.[2] ?? text
+}
+
 /** Gives the same key for every spelling of an address. Returns undefined if the text is not an address. */
 function normalizeAddress(text: string | undefined, ipv6Subnet: number | false): string | undefined {
   if (!text) return undefined
-  const wrapped = WRAPPED_ADDRESS.exec(text)
-  const ip = wrapped?.[1] ?? wrapped?.[2] ?? text
+  const ip = unwrapAddress(text)
   if (isIPv4(ip)) return ip
   if (!isIPv6(ip)) return undefined
 

@@ -1,10 +1,10 @@
-import { parseKey } from './client-key'
-import { RateLimiter } from './core/limiter'
-import { inspect, parseTargets, reset } from './core/lookup'
-import { isByName, type Plan, parseCost } from './core/policy'
-import { type CheckMode, type Decision, remainingUnits } from './core/quota'
-import { Reservation } from './core/reservation'
+import { isKeysByName, parseKey } from './client-key'
+import { block, inspect, reset } from './inspect'
+import { RateLimiter } from './limiter'
 import { CREATE_LIMITER, parseLimiterOptions } from './options'
+import { count, createPolicies, type Plan, unknownLimit } from './policy'
+import { type CheckMode, type Decision, remainingUnits, timeUntilReset } from './quota'
+import { isCostsByName, Reservation } from './settle'
 import type { Costs, Keys, Limiter, LimiterOptions, LimitResult } from './types'
 
 /**
@@ -16,32 +16,31 @@ import type { Costs, Keys, Limiter, LimiterOptions, LimitResult } from './types'
  */
 export function createLimiter(options: LimiterOptions): Limiter {
   const settings = parseLimiterOptions(options)
-  const limiter = new RateLimiter(CREATE_LIMITER, settings)
-  limiter.origin.reportIfInHandler(limiter.report)
+  const policies = createPolicies(CREATE_LIMITER, settings)
+  const limiter = new RateLimiter(CREATE_LIMITER, settings, policies)
 
   // A cost that is one number is for the limits without a `cost` of their own, or for all if each has one.
-  const ownCosts = limiter.policies.map((_, index) => settings.limits?.[index]?.cost)
+  const ownCosts = policies.map((_, index) => settings.limits?.[index]?.cost)
   const takesNumber = (index: number) => ownCosts[index] === undefined || !ownCosts.includes(undefined)
 
   function check(keys: Keys, costs: Costs | undefined, mode: CheckMode): Promise<Decision> {
-    const hasNamedKeys = typeof keys === 'object' && settings.limits !== undefined
-    const namedCosts = isByName(costs) ? costs : undefined
-    const unknownName = namedCosts && Object.keys(namedCosts).find((name) => !limiter.hasLimit(name))
-    if (unknownName !== undefined) throw limiter.unknownLimit(unknownName)
+    const namedKeys = settings.limits && isKeysByName(keys) ? keys : undefined
+    const namedCosts = isCostsByName(costs) ? costs : undefined
+    for (const name in namedCosts)
+      if (!policies.some((policy) => policy.name === name)) throw unknownLimit(CREATE_LIMITER, policies, name)
 
-    const quotas = limiter.policies.map((policy, index) => {
+    const quotas = policies.map((policy, index) => {
       const { name } = policy
       const clientKey =
-        hasNamedKeys && name
-          ? parseKey(keys?.[name], `${CREATE_LIMITER} key ${name}`)
+        namedKeys && name
+          ? parseKey(namedKeys[name], `${CREATE_LIMITER} key ${name}`)
           : parseKey(keys, `${CREATE_LIMITER} key`)
       const isNamed = namedCosts && name && Object.hasOwn(namedCosts, name)
       const isForThis = costs !== undefined && !namedCosts && takesNumber(index)
       const cost = isNamed ? namedCosts[name] : isForThis ? costs : (ownCosts[index] ?? 1)
-      const plan = policy.fixedPlan as Plan
-      return limiter.quota(policy, plan, clientKey, parseCost(cost, `${CREATE_LIMITER} cost`, plan))
+      return limiter.store.quota(policy, policy.fixedPlan as Plan, clientKey, count(cost, `${CREATE_LIMITER} cost`))
     })
-    return limiter.check(quotas, mode, !hasNamedKeys)
+    return limiter.check(quotas, mode)
   }
 
   return {
@@ -50,16 +49,18 @@ export function createLimiter(options: LimiterOptions): Limiter {
     async reserve(key, cost) {
       limiter.expectRefunds()
       const decision = await check(key, cost, 'consume')
-      const settlesByNumber = (index: number) => ownCosts.length === 1 || (!isByName(cost) && takesNumber(index))
+      const settlesByNumber = (index: number) => ownCosts.length === 1 || (!isCostsByName(cost) && takesNumber(index))
       const reservation = new Reservation(limiter, decision.states, settlesByNumber)
       return { ...toResult(decision), settle: (realCost) => reservation.settle(realCost) }
     },
-    inspect: async (key) => inspect(limiter, parseTargets(limiter, key)),
-    reset: async (key) => reset(limiter, parseTargets(limiter, key)),
+    inspect: (key) => inspect(limiter, key),
+    reset: (key) => reset(limiter, key),
+    block: (key, duration) => block(limiter, key, duration),
   }
 }
 
 function toResult({ allowed, tightest }: Decision): LimitResult {
-  const { quota, resetMs, retryAfterMs } = tightest
-  return { allowed, limit: quota.plan.capacity, remaining: remainingUnits(tightest), resetMs, retryAfterMs }
+  const { quota, retryAfterMs } = tightest
+  const [remaining, resetMs] = [remainingUnits(tightest), timeUntilReset(tightest)]
+  return { allowed, limit: quota.plan.capacity, remaining, resetMs, retryAfterMs }
 }

@@ -1,14 +1,9 @@
 import type { Response } from 'express'
-import { describePlan } from './core/policy'
-import { type Decision, findTightest, isLimited, type QuotaState, remainingUnits } from './core/quota'
+import { describePlan } from './policy'
+import { type Decision, isLimited, type QuotaState, remainingUnits, tighter, timeUntilReset } from './quota'
 import type { Draft } from './types'
 
 const HEADER_NAME = /^(x-)?ratelimit(-|$)/
-
-/** What the limiters on a request's path have put in its headers so far: the state that each format shows. */
-type Shown = Partial<Record<'legacy' | Draft, QuotaState>> & { byDryRun?: boolean }
-
-const SHOWN = Symbol('the rate limits that the headers show')
 
 interface HeaderSettings {
   legacyHeaders: boolean
@@ -16,41 +11,59 @@ interface HeaderSettings {
   dryRun: boolean
 }
 
+/** What one of the limiters on a request's path has decided. */
+export interface Check {
+  settings: HeaderSettings
+  decision: Decision
+}
+
+const CHECKS = Symbol('the rate limits that have checked this request')
+const SET_BY_DRY_RUN = Symbol('whether the rate-limit headers are those of a dry run')
+
 /** Rounds up, so that a client which waits this long does not come back too early. */
 export const toSeconds = (milliseconds: number): number => Math.ceil(milliseconds / 1000)
+
+/** Leaves a limiter's decision for the next limiter on the request's path. Returns those of the earlier ones. */
+export function noteCheck(
+  res: Response & { [CHECKS]?: Check[] },
+  settings: HeaderSettings,
+  decision: Decision,
+): Check[] | undefined {
+  const earlier = res[CHECKS]
+  res[CHECKS] = earlier ? [...earlier, { settings, decision }] : [{ settings, decision }]
+  return earlier
+}
 
 /**
  * Sets a limiter's headers. A format with room for one limit keeps that of an earlier limiter if it is tighter. A dry run
  * sets headers only where nobody else does. An unlimited quota has none.
  */
 export function setHeaders(
-  res: Response & { [SHOWN]?: Shown },
+  res: Response & { [SET_BY_DRY_RUN]?: boolean },
   { legacyHeaders, standardHeaders, dryRun }: HeaderSettings,
   decision: Decision,
+  earlier: Check[] | undefined,
   resetTime: Date,
   identifier: string | undefined,
 ): void {
-  if (res.headersSent || (dryRun && (res[SHOWN] || listHeaders(res).length > 0))) return
-  if (res[SHOWN]?.byDryRun) {
-    for (const name of listHeaders(res)) res.removeHeader(name)
-    res[SHOWN] = undefined
-  }
-  res[SHOWN] ??= { byDryRun: dryRun }
-  const shown = res[SHOWN]
+  if (res.headersSent || (dryRun && (earlier || listHeaders(res).length > 0))) return
+  if (earlier && res[SET_BY_DRY_RUN]) for (const name of listHeaders(res)) res.removeHeader(name)
+  if (dryRun || earlier) res[SET_BY_DRY_RUN] = dryRun
   const { tightest } = decision
   if (!isLimited(tightest.quota)) return
 
-  if (legacyHeaders && replaces(shown, 'legacy', tightest)) setLegacyHeaders(res, tightest, resetTime)
+  if (legacyHeaders && !showsTighter(earlier, 'legacy', tightest)) setLegacyHeaders(res, tightest, resetTime)
   if (standardHeaders === 'draft-8') appendDraft8(res, decision, identifier)
-  else if (standardHeaders && replaces(shown, standardHeaders, tightest)) setDraft6Or7(res, standardHeaders, decision)
+  else if (standardHeaders && !showsTighter(earlier, standardHeaders, tightest))
+    setDraft6Or7(res, standardHeaders, decision)
 }
 
-/** Records `state` as shown in a format, unless that shows a tighter one. */
-function replaces(shown: Shown, format: 'legacy' | Draft, state: QuotaState): boolean {
-  const earlier = shown[format]
-  if (earlier && findTightest([state, earlier]) === earlier) return false
-  shown[format] = state
-  return true
+function showsTighter(earlier: Check[] | undefined, format: 'legacy' | Draft, state: QuotaState): boolean {
+  if (!earlier) return false
+  return earlier.some(({ settings, decision }) => {
+    const usesFormat = format === 'legacy' ? settings.legacyHeaders : settings.standardHeaders === format
+    return usesFormat && !settings.dryRun && tighter(state, decision.tightest) !== state
+  })
 }
 
 function listHeaders(res: Response): string[] {
@@ -69,13 +82,13 @@ function appendDraft8(res: Response, { states }: Decision, identifier: string | 
     const { policy, plan } = state.quota
     const name = quote(identifier ?? policy.name ?? describePlan(plan))
     res.append('RateLimit-Policy', `${name};q=${plan.limit};w=${toSeconds(plan.window.ms)}`)
-    res.append('RateLimit', `${name};r=${remainingUnits(state)};t=${toSeconds(state.resetMs)}`)
+    res.append('RateLimit', `${name};r=${remainingUnits(state)};t=${toSeconds(timeUntilReset(state))}`)
   }
 }
 
 function setDraft6Or7(res: Response, draft: Draft, { states, tightest }: Decision): void {
   const limit = tightest.quota.plan.capacity
-  const [remaining, reset] = [remainingUnits(tightest), toSeconds(tightest.resetMs)]
+  const [remaining, reset] = [remainingUnits(tightest), toSeconds(timeUntilReset(tightest))]
   const plans = states.filter(({ quota }) => isLimited(quota)).map(({ quota }) => quota.plan)
   res.setHeader('RateLimit-Policy', plans.map((plan) => `${plan.limit};w=${toSeconds(plan.window.ms)}`).join(', '))
   if (draft === 'draft-7') {

@@ -1,18 +1,25 @@
 import type { NextFunction, Request, Response } from 'express'
-import { keyFromAddress, keyFromGenerator, listAddressKeys } from './client-key'
-import { RateLimiter } from './core/limiter'
-import { inspect, parseTargets, readTightest, reset } from './core/lookup'
-import { parseCost } from './core/policy'
-import { type Decision, type Quota, unavailableUnits } from './core/quota'
-import { Reservation } from './core/reservation'
-import { createDenialSender, outageError } from './denial'
-import { setHeaders } from './headers'
-import { createMiddlewareLimits } from './middleware-limit'
-import { parseMiddlewareOptions, RATE_LIMIT } from './options'
-import { createMiddleware, type Outcome } from './request-handler'
-import { RequestInfo } from './request-info'
-import { Settlement } from './settlement'
-import type { Keys, RateLimitOptions, RateLimitRequestHandler } from './types'
+import { isDetached } from '../http/detached-request'
+import { prepareRequest } from '../http/runtime'
+import { outageError, resolveOption, sendMessage, toRequestError } from './answer'
+import { keyFromAddress, keyFromGenerator } from './client-key'
+import { noteCheck, setHeaders, toSeconds } from './headers'
+import { block, inspect, readStates, reset } from './inspect'
+import { RateLimiter } from './limiter'
+import { type MiddlewareSettings, parseMiddlewareOptions, RATE_LIMIT } from './options'
+import { count, createPolicies, describePlan, type Plan } from './policy'
+import {
+  type Decision,
+  type Quota,
+  type QuotaState,
+  remainingUnits,
+  tighter,
+  timeUntilReset,
+  unavailableUnits,
+} from './quota'
+import { listRequestLimits } from './request-limits'
+import { Reservation, Settlement } from './settle'
+import type { Keys, OptionsInUse, RateLimitInfo, RateLimitOptions, RateLimitRequestHandler } from './types'
 import { Validator } from './validations'
 
 const COST_RESULT = `the result of ${RATE_LIMIT} option cost`
@@ -25,79 +32,145 @@ const COST_RESULT = `the result of ${RATE_LIMIT} option cost`
  */
 export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   const settings = parseMiddlewareOptions(options)
-  const { skip, ipv6Subnet: subnet, identifier, dryRun, requestPropertyName } = settings
-  const limiter = new RateLimiter(RATE_LIMIT, settings)
-  const limits = createMiddlewareLimits(limiter, settings)
-  const validator = new Validator(RATE_LIMIT, settings.validate, limiter.report, limiter.origin)
-  const sendDenial = createDenialSender(settings, options)
+  const { skip, ipv6Subnet, identifier, dryRun, requestPropertyName } = settings
+  const limiter = new RateLimiter(RATE_LIMIT, settings, createPolicies(RATE_LIMIT, settings))
+  const limits = listRequestLimits(limiter, settings)
+  const validator = new Validator(RATE_LIMIT, settings.validate, limiter.redis.report)
   if (settings.refunds) limiter.expectRefunds()
 
-  const sharesKey = limits.every(({ keyGenerator }) => keyGenerator === limits[0]?.keyGenerator)
   // A request with an estimated cost may be settled just after `res.end()`. It is too late to hold the response then.
   const holdsResponse = settings.refunds || limits.some(({ cost }) => cost !== 1)
   // `settle(5)` corrects an only limit, or else those that were charged the limiter's own `cost`.
   const takesNumber = (index: number) => limits.length === 1 || (options.cost != null && !limits[index]?.hasOwnCost)
-  const createSettlement = (req: Request, res: Response, { states }: Decision) =>
-    new Settlement(req, res, settings, new Reservation(limiter, states, takesNumber))
+  const reserve = (req: Request, res: Response, { states }: Decision) =>
+    new Settlement(req, res, settings, new Reservation(limiter, states, takesNumber)).reservation
 
   /** Every `await` slows each request down, so this is one function, which awaits only what may be a promise. */
-  async function handleRequest(req: Request, res: Response, next: NextFunction): Promise<Outcome> {
-    validator.checkCreatedInHandler()
-    if (skip && (await skip(req, res))) return 'pass'
+  async function middleware(req: Request, res: Response, next: NextFunction): Promise<void> {
+    prepareRequest(req, res)
+    try {
+      // A detached request is the cache's own refresh. The client whose request it copies has been charged.
+      if (!isDetached(req) && !(skip && (await skip(req, res)))) {
+        const quotas: Quota[] = []
+        for (const { policy, keyGenerator, cost, sameKeyAs, sameCostAs, getPlan } of limits) {
+          let clientKey = sameKeyAs === undefined ? undefined : quotas[sameKeyAs]?.clientKey
+          if (!clientKey && keyGenerator) {
+            const result = keyGenerator(req, res)
+            clientKey = keyFromGenerator(req, typeof result === 'string' ? result : await result, validator)
+          }
+          clientKey ??= keyFromAddress(
+            req,
+            typeof ipv6Subnet === 'function' ? await ipv6Subnet(req, res) : ipv6Subnet,
+            validator,
+          )
+          const plan = policy.fixedPlan ?? (await getPlan(req, res))
+          let units = sameCostAs === undefined ? undefined : quotas[sameCostAs]?.cost
+          units ??= typeof cost === 'number' ? cost : count(await cost(req, res), COST_RESULT)
+          quotas.push(limiter.store.quota(policy, plan, clientKey, units))
+        }
 
-    const quotas: Quota[] = []
-    for (const { policy, keyGenerator, cost, sameKeyAs, sameCostAs, getPlan } of limits) {
-      let clientKey = sameKeyAs === undefined ? undefined : quotas[sameKeyAs]?.clientKey
-      if (!clientKey && keyGenerator) {
-        const result = keyGenerator(req, res)
-        clientKey = keyFromGenerator(req, typeof result === 'string' ? result : await result, validator)
+        const decision = await limiter.check(quotas, 'consume')
+        const passes = decision.allowed || dryRun
+        if (decision.outage && !passes) throw outageError(decision.outage)
+        if (!decision.outage) {
+          const info = showDecision(req, res, decision)
+          const earlier = noteCheck(res, settings, decision)
+          if (earlier) validator.checkCountedOnce(quotas, earlier)
+          const policyName = typeof identifier === 'function' ? await identifier(req, res) : identifier
+          setHeaders(res, settings, decision, earlier, info.resetTime, policyName)
+          if (!passes) return await deny(req, res, next, decision)
+        }
       }
-      clientKey ??= keyFromAddress(req, typeof subnet === 'function' ? await subnet(req, res) : subnet, validator)
-      const plan = policy.fixedPlan ?? (await getPlan(req, res))
-      const units =
-        typeof cost === 'number'
-          ? cost
-          : parseCost(sameCostAs === undefined ? await cost(req, res) : quotas[sameCostAs]?.cost, COST_RESULT, plan)
-      quotas.push(limiter.quota(policy, plan, clientKey, units))
+    } catch (error) {
+      return next(toRequestError(RATE_LIMIT, error))
     }
-    validator.checkCountedOnce(req, quotas)
+    next()
+  }
 
-    const decision = await limiter.check(quotas, 'consume', sharesKey)
-    const { allowed, outage } = decision
-    if (outage) {
-      if (allowed || dryRun) return 'pass'
-      throw outageError(outage)
-    }
-
-    let settlement = allowed && holdsResponse ? createSettlement(req, res, decision) : undefined
+  /** Sets `req.rateLimit`. A dry run leaves that of a live limiter. */
+  function showDecision(req: Request, res: Response, decision: Decision): RateLimitInfo {
+    let reservation = decision.allowed && holdsResponse ? reserve(req, res, decision) : undefined
     const info = new RequestInfo(decision, (costs) => {
-      settlement ??= createSettlement(req, res, decision)
-      return settlement.settle(costs)
+      reservation ??= reserve(req, res, decision)
+      return reservation.settle(costs)
     })
     // Reflect.set would need no cast, but V8 runs it much more slowly than an assignment.
     const properties = req as unknown as Record<string, unknown>
     if (!dryRun || properties[requestPropertyName] === undefined) properties[requestPropertyName] = info
-    const policyName = typeof identifier === 'function' ? await identifier(req, res) : identifier
-    setHeaders(res, settings, decision, info.resetTime, policyName)
-
-    settlement?.holdResponse()
-    if (allowed || dryRun) return 'pass'
-    await sendDenial(req, res, next, decision)
-    return 'stop'
+    return info
   }
 
-  /** Only a limit without a `keyGenerator` is sure to use the limiter's subnet. */
-  const findTargets = (keys: Keys) =>
-    parseTargets(limiter, keys, (key, index) =>
-      listAddressKeys(key, limits[index]?.keyGenerator || typeof subnet === 'function' ? 'any' : subnet),
-    )
+  async function deny(req: Request, res: Response, next: NextFunction, decision: Decision): Promise<void> {
+    const { retryAfter, handler, legacyHeaders, standardHeaders } = settings
+    const seconds = (await resolveOption(retryAfter, req, res)) ?? toSeconds(decision.tightest.retryAfterMs)
+    if ((legacyHeaders || standardHeaders) && seconds < Infinity && !res.headersSent)
+      res.setHeader('Retry-After', `${seconds}`)
+    await (handler
+      ? handler(req, res, next, listOptions(options, settings, decision))
+      : sendMessage(req, res, settings))
+  }
 
-  return Object.assign(createMiddleware(RATE_LIMIT, handleRequest), {
-    resetKey: async (key: Keys) => reset(limiter, findTargets(key)),
-    inspect: async (key: Keys) => inspect(limiter, findTargets(key)),
+  return Object.assign(middleware, {
+    inspect: (key: Keys) => inspect(limiter, key),
+    resetKey: (key: Keys) => reset(limiter, key),
+    block: (key: Keys, duration: unknown) => block(limiter, key, duration),
     async getKey(key: Keys) {
-      const state = await readTightest(limiter, findTargets(key))
-      return state && { totalHits: unavailableUnits(state), resetTime: new Date(Date.now() + state.resetMs) }
+      const inUse = (await readStates(limiter, key)).filter((state) => timeUntilReset(state) > 0)
+      if (inUse.length === 0) return undefined
+      const state = inUse.reduce(tighter)
+      return { totalHits: unavailableUnits(state), resetTime: new Date(Date.now() + timeUntilReset(state)) }
     },
   })
+}
+
+/** `req.rateLimit`. */
+class RequestInfo implements RateLimitInfo {
+  readonly limit: number
+  readonly used: number
+  readonly remaining: number
+  readonly resetTime: Date
+  readonly key: string
+  readonly #plan: Plan
+
+  constructor(
+    { allowed, tightest }: Decision,
+    readonly settle: RateLimitInfo['settle'],
+  ) {
+    const { policy, plan, cost, clientKey } = tightest.quota
+    this.limit = plan.capacity
+    this.used = unavailableUnits(tightest) + (allowed ? 0 : cost)
+    this.remaining = remainingUnits(tightest)
+    this.resetTime = new Date(Date.now() + timeUntilReset(tightest))
+    this.key = clientKey
+    this.#plan = plan
+    if (policy.name) Object.defineProperty(this, 'name', { value: policy.name, enumerable: true })
+  }
+
+  /** The name of a limit that has none. It is made only if it is read, and stays out of JSON. */
+  get name(): string {
+    return describePlan(this.#plan)
+  }
+}
+
+/** `handler` sees `logger` and `validate` as the user gave them, and this request's `window` and `burst`. */
+function listOptions({ logger, validate }: RateLimitOptions, settings: MiddlewareSettings, { states }: Decision) {
+  const first = states[0] as QuotaState
+  const limits = settings.limits?.map((entry, index) => withPlan(entry, states[index] ?? first))
+  const { requestWasSuccessful = (_req: Request, res: Response) => res.statusCode < 400 } = settings
+  const windowMs = first.quota.plan.window.ms
+  return { ...withPlan(settings, first), limits, logger, validate, requestWasSuccessful, windowMs } as OptionsInUse
+}
+
+function withPlan<Options extends { window?: unknown; windowMs?: unknown; burst?: unknown }>(
+  options: Options,
+  { quota: { plan } }: QuotaState,
+): Options {
+  const resolve = (option: unknown, value: number) => (typeof option === 'function' ? value : option)
+  const { window, windowMs, burst } = options
+  return {
+    ...options,
+    window: resolve(window, plan.window.ms),
+    windowMs: resolve(windowMs, plan.window.ms),
+    burst: resolve(burst, plan.capacity),
+  }
 }

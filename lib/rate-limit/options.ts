@@ -4,6 +4,8 @@ import {
   badOption,
   boolean,
   callable,
+  delay,
+  durationOrZero,
   integer,
   listOf,
   oneOf,
@@ -16,20 +18,26 @@ import {
   storedName,
   text,
 } from '../shared/validate'
+import { type AlgorithmName, algorithms } from './algorithms'
 import { parseSubnet } from './client-key'
-import { type AlgorithmName, algorithms } from './core/algorithms'
-import { count, MAX_COUNT, parseLimit } from './core/policy'
-import { parseTimeZone, parseWindow, parseWindowMs } from './core/window'
+import type { ConcurrencyLimitOptions, SemaphoreOptions } from './concurrency/types'
+import { count, MAX_COUNT, parseLimit } from './policy'
 import type { Draft, FromRequest, LimiterOptions, RateLimitOptions } from './types'
 import { parseValidate } from './validations'
+import { parseResetDay, parseTimeZone, parseWindow, parseWindowMs } from './window'
 
 /** The names that start each function's error messages. */
 export const RATE_LIMIT = 'rateLimit()'
 export const CREATE_LIMITER = 'createLimiter()'
+export const CONCURRENCY_LIMIT = 'concurrencyLimit()'
+export const CREATE_SEMAPHORE = 'createSemaphore()'
+
+/** Stands for a function in a limiter's recorded definition. */
+export const PER_REQUEST = 'per request'
 
 const MAX_LIMITS = 100
 
-export const parseOnOutage = oneOf('local', 'allow', 'deny')
+const parseOnOutage = oneOf('local', 'allow', 'deny')
 export const parseBurst = integer(1, MAX_COUNT)
 
 /** The options that both functions take for the limiter as a whole. */
@@ -41,6 +49,7 @@ const limitOptions = {
   algorithm: optional(oneOf(...(Object.keys(algorithms) as AlgorithmName[]))),
   window: optional(parseWindow),
   timeZone: optional(parseTimeZone),
+  resetDay: optional(parseResetDay),
   burst: optional(parseBurst),
   blockFor: optional(periodOrZero),
   limit: optional(parseLimit),
@@ -52,12 +61,13 @@ const requestLimitOptions = {
   window: optional(orFunction(parseWindow)),
   windowMs: optional(orFunction(parseWindowMs)),
   burst: optional(orFunction(parseBurst)),
+  resetDay: optional(orFunction(parseResetDay)),
   cost: optional(orFunction(count)),
   keyGenerator: optional(callable<FromRequest<unknown>>),
 }
 
 /** The options that `rateLimit()` and `concurrencyLimit()` share. */
-export const requestOptions = {
+const requestOptions = {
   keyGenerator: requestLimitOptions.keyGenerator,
   ipv6Subnet: optional(orFromRequest(parseSubnet), 56),
   skip: optional(callable<FromRequest<unknown>>),
@@ -82,7 +92,7 @@ const middlewareOptions = {
   dryRun: optional(boolean, false),
   skipSuccessfulRequests: optional(boolean, false),
   skipFailedRequests: optional(boolean, false),
-  requestWasSuccessful: optional(callable<FromRequest<unknown>>, (_req, res) => res.statusCode < 400),
+  requestWasSuccessful: optional(callable<FromRequest<unknown>>),
   handler: optional(callable<RateLimitOptions['handler']>),
   legacyHeaders: optional(boolean),
   headers: optional(boolean),
@@ -92,6 +102,46 @@ const middlewareOptions = {
   requestPropertyName: optional(text, 'rateLimit'),
   passOnStoreError: optional(boolean),
   logger: optional(parseLogger),
+}
+
+const slotOptions = {
+  ...commonOptions,
+  name: limitOptions.name,
+  wait: optional(durationOrZero, 0),
+  maxQueue: optional(integer(0, 10_000), 100),
+  maxHold: optional(delay, 15 * 60_000),
+  onOutage: optional(parseOnOutage, 'local'),
+}
+
+const recordedLimitOptions = {
+  ...limitOptions,
+  name: optional(String),
+  limit: orRecordedFunction(parseLimit),
+  window: optional(orRecordedFunction(parseWindowMs)),
+  burst: optional(orRecordedFunction(parseBurst)),
+  resetDay: optional(orRecordedFunction(parseResetDay)),
+  blockFor: optional(durationOrZero),
+  subnet: optional((value, name) => (value === 'any' ? ('any' as const) : parseSubnet(value, name))),
+  isListed: boolean,
+}
+
+export type SlotSettings = Settings<typeof slotOptions> & { limit: unknown }
+
+export function parseSemaphoreOptions(options: SemaphoreOptions) {
+  return parseOptions(CREATE_SEMAPHORE, options, { ...slotOptions, limit: parseLimit })
+}
+
+export function parseConcurrencyOptions(options: ConcurrencyLimitOptions) {
+  return parseOptions(CONCURRENCY_LIMIT, options, {
+    ...slotOptions,
+    ...requestOptions,
+    limit: orFromRequest(parseLimit),
+    handler: optional(callable<ConcurrencyLimitOptions['handler']>),
+  })
+}
+
+export function parseRecordedLimit(limit: unknown) {
+  return parseOptions('A recorded limit', limit, recordedLimitOptions)
 }
 
 export function parseLimiterOptions(options: LimiterOptions) {
@@ -115,11 +165,20 @@ export function parseMiddlewareOptions(options: RateLimitOptions) {
   if (limits && given.identifier)
     throw badOption(`${RATE_LIMIT} option identifier`, 'given as the name of each of limits')
 
+  // Only a limit without a `keyGenerator` is sure to use the limiter's subnet.
+  const subnetOf = ({ keyGenerator = given.keyGenerator }) =>
+    keyGenerator || typeof given.ipv6Subnet === 'function' ? ('any' as const) : given.ipv6Subnet
+
   return {
     ...given,
+    subnet: subnetOf(given),
     limit: resolveAlias(given, 'limit', 'max') ?? (limits ? undefined : 5),
     window: resolveAlias(given, 'window', 'windowMs'),
-    limits: limits?.map((entry) => ({ ...entry, window: resolveAlias(entry, 'window', 'windowMs') })),
+    limits: limits?.map((entry) => ({
+      ...entry,
+      subnet: subnetOf(entry),
+      window: resolveAlias(entry, 'window', 'windowMs'),
+    })),
     legacyHeaders: resolveAlias(given, 'legacyHeaders', 'headers') ?? true,
     onOutage: passOnStoreError === undefined ? onOutage : passOnStoreError ? ('allow' as const) : ('deny' as const),
     onError: given.onError ?? given.logger,
@@ -147,7 +206,7 @@ function limitList<Parsers extends Record<string, Parser<unknown>>>(
 }
 
 /** Lets an option also be a function of the request. Each result of the function goes through `parse`. */
-export function orFromRequest<Value>(parse: Parser<Value>): Parser<Value | FromRequest<Value>> {
+function orFromRequest<Value>(parse: Parser<Value>): Parser<Value | FromRequest<Value>> {
   return (value, name) => {
     if (typeof value !== 'function') return parse(value, name)
     return async (req, res) => parse(await value(req, res), `the result of ${name}`)
@@ -157,6 +216,10 @@ export function orFromRequest<Value>(parse: Parser<Value>): Parser<Value | FromR
 /** Lets an option also be a function, which is kept as it is because `handler` receives it. Its caller parses the results. */
 function orFunction<Value>(parse: Parser<Value>): Parser<Value | FromRequest<unknown>> {
   return (value, name) => (typeof value === 'function' ? (value as FromRequest<unknown>) : parse(value, name))
+}
+
+function orRecordedFunction<Value>(parse: Parser<Value>): Parser<Value | (() => void)> {
+  return (value, name) => (value === PER_REQUEST ? () => {} : parse(value, name))
 }
 
 function parseDraft(value: unknown, name: string): Draft | false {

@@ -2,22 +2,23 @@ import type { NextFunction, Request, RequestHandler, Response } from 'express'
 import type { CommonOptions } from '../redis/scoped-client'
 import type { Client } from '../redis/topology'
 import type { Duration } from '../shared/validate'
-import type { AlgorithmName } from './core/algorithms'
+import type { AlgorithmName } from './algorithms'
 
-/** Identifies the client whose usage is counted. 42 and '42' are the same key. */
-export type ClientKey = string | number
+/** Identifies the client whose usage is counted. 42 and '42' are one key. An object needs a `toString` of its own. */
+export type ClientKey = string | number | bigint | { toString(): string }
 
-/** One limit. An entry of `limits` inherits `algorithm`, `window`, `timeZone` and `blockFor` from the limiter's options. */
+/** One limit. An entry of `limits` inherits all but `name`, `limit` and `burst` from the limiter's options. */
 export interface Limit {
   /**
    * Limiters with the same name, algorithm and window share their counts. Inside `limits`, it identifies the limit.
+   * A limiter with a window or a block of a day or more must have one.
    * @default made from the algorithm, window and limit
    */
   name?: string
   /** The units that one key may consume in a window. 0 denies everything, and Infinity nothing. */
   limit: number
   /**
-   * The period that `limit` applies to: a duration, `'calendar-day'` or `'calendar-month'`.
+   * The period that `limit` applies to: a duration, `'calendar-day'`, `'calendar-week'` or `'calendar-month'`.
    * @default '1m'
    */
   window?: Duration | undefined
@@ -27,8 +28,13 @@ export interface Limit {
    */
   timeZone?: string | undefined
   /**
+   * The day on which a `'calendar-month'` starts. In a month that is too short for it, the last day stands in.
+   * @default 1
+   */
+  resetDay?: number
+  /**
    * The algorithm that counts usage.
-   * @default 'sliding-counter'
+   * @default 'sliding-log'
    */
   algorithm?: AlgorithmName
   /**
@@ -59,7 +65,7 @@ export interface LimiterOptions extends CommonOptions, Partial<Limit> {
    */
   limits?: ListedLimit[]
   /**
-   * What to do while Redis is unavailable: count in this process, allow everything or deny everything.
+   * What to do while Redis is unavailable: count on in this process, allow everything or deny everything.
    * @default 'local'
    */
   onOutage?: 'local' | 'allow' | 'deny'
@@ -117,6 +123,8 @@ export interface Limiter {
   inspect(key: Keys): Promise<LimitStatus[]>
   /** Clears the key's usage and block under every limit, or under those that `key` names. Rejects if Redis is unavailable. */
   reset(key: Keys): Promise<void>
+  /** Denies the key for at least this long, or until a `reset`. Rejects if Redis is unavailable. */
+  block(key: Keys, duration: Duration): Promise<void>
 }
 
 /** A version of the IETF draft that defines the `RateLimit` headers. */
@@ -129,14 +137,15 @@ export type Validations = Record<string, boolean | undefined>
 export type FromRequest<Value> = (req: Request, res: Response) => Value | Promise<Value>
 
 /** One limit on requests. An entry of `limits` also inherits `keyGenerator` and `cost` from the limiter's options. */
-export interface RequestLimit extends Omit<Limit, 'limit' | 'window' | 'burst'> {
+export interface RequestLimit extends Omit<Limit, 'limit' | 'window' | 'burst' | 'resetDay'> {
   /**
    * The units that one client may consume in a window. 0 denies everything, and Infinity nothing.
    * @default 5, but required inside `limits`
    */
   limit: number | FromRequest<number>
   /**
-   * The period that `limit` applies to: a duration, `'calendar-day'` or `'calendar-month'`. Each has its own count.
+   * The period that `limit` applies to: a duration, `'calendar-day'`, `'calendar-week'` or `'calendar-month'`.
+   * Each has its own count.
    * @default '1m'
    */
   window?: Duration | FromRequest<Duration> | undefined
@@ -148,19 +157,24 @@ export interface RequestLimit extends Omit<Limit, 'limit' | 'window' | 'burst'> 
    */
   burst?: number | FromRequest<number>
   /**
+   * The day on which a `'calendar-month'` starts. In a month that is too short for it, the last day stands in.
+   * @default 1
+   */
+  resetDay?: number | FromRequest<number>
+  /**
    * The units that a request consumes, or an estimate that `req.rateLimit.settle` corrects.
    * @default 1
    */
   cost?: number | FromRequest<number>
   /**
-   * Identifies the client. If it returns neither text nor a number, the address is used and the mistake reported once.
+   * Identifies the client. If it returns no id, the address is used and the mistake reported once.
    * @default the client's address
    */
   keyGenerator?: FromRequest<ClientKey | null | undefined>
 }
 
 export interface RateLimitOptions
-  extends Omit<LimiterOptions, 'limit' | 'limits' | 'window' | 'burst'>,
+  extends Omit<LimiterOptions, 'limit' | 'limits' | 'window' | 'burst' | 'resetDay'>,
     Partial<RequestLimit> {
   /**
    * Several limits in place of `limit`. If any of them denies a request, none is charged.
@@ -191,7 +205,7 @@ export interface RateLimitOptions
    */
   skipSuccessfulRequests?: boolean
   /**
-   * Refunds a request that failed, or whose client left before the answer.
+   * Refunds a request that failed. The handler's own status decides, even if the client has left.
    * @default false
    */
   skipFailedRequests?: boolean
@@ -292,6 +306,8 @@ export interface RateLimitInfo {
 export interface RateLimitRequestHandler extends RequestHandler {
   /** Clears the key's usage and block under every limit, or under those that `key` names. Rejects if Redis is unavailable. */
   resetKey(key: Keys): Promise<void>
+  /** Denies the key for at least this long, or until a `resetKey`. Rejects if Redis is unavailable. */
+  block(key: Keys, duration: Duration): Promise<void>
   /** The key's standing under every limit, or under those that `key` names. Rejects if Redis is unavailable. */
   inspect(key: Keys): Promise<LimitStatus[]>
   /** The key's usage under its tightest limit, or undefined if it has none. Rejects if Redis is unavailable. */

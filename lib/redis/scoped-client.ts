@@ -146,7 +146,11 @@ export class ScopedClient {
 
   /** Whether one call of a script may name all of `keys`. */
   async sharesSlot(keys: Keys): Promise<boolean> {
-    const sharding = await this.#pipeline.shardingOf(this.#current.lane)
+    const { lane } = this.#current
+    // Finding out takes calls, which must not wait for a Redis that is known to be down.
+    const outage = !lane.sharding && lane.breaker.errorFor(this.#pipeline.main, keys[0])
+    if (outage) throw outage
+    const sharding = await this.#pipeline.shardingOf(lane)
     return new Set(keys.map((key) => routingKey(sharding, key))).size === 1
   }
 

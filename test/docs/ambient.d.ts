@@ -8,7 +8,10 @@ declare const pool: import('pg').Pool
 declare const secret: string
 declare const cache: ReturnType<typeof import('express-redis-kit').createCache>
 declare const id: number
-declare function findProduct(id: number | string): Promise<{ id: number; name: string } | null>
+declare function findProduct(
+  id: number | string,
+  options?: { signal: AbortSignal },
+): Promise<{ id: number; name: string } | null>
 declare class AppModule {}
 declare function beforeEach(hook: () => Promise<void>): void
 declare function afterAll(hook: () => Promise<void>): void
@@ -19,7 +22,7 @@ declare const newSecret: string
 declare function checkPassword(req: import('express').Request): Promise<{ id: number } | undefined>
 declare function findRole(userId: number): Promise<string>
 declare function saveRole(userId: number, role: string): Promise<void>
-declare function complete(prompt: string): Promise<{ text: string; tokens: number }>
+declare function complete(prompt: string, maxTokens: number): Promise<{ text: string; tokens: number }>
 declare function getToken(): Promise<string>
 declare function findProducts(ids: number[]): Promise<{ id: number; name: string }[]>
 declare function renameProduct(id: number, name: string): Promise<{ id: number; name: string }>

@@ -8,7 +8,7 @@ const kit = useLimiters()
 
 /** Runs an example in an app that takes `res.locals` from a header, and answers 200 to whatever the example passes on. */
 async function serve(page, heading, globals) {
-  const app = express().use(express.json(), (req, res, next) => {
+  const app = express().use((req, res, next) => {
     Object.assign(res.locals, JSON.parse(req.get('Locals') ?? '{}'))
     next()
   })
@@ -35,6 +35,8 @@ describe('rate limits', () => {
       client.post('/sign-in').set('X-Forwarded-For', `192.0.2.${ip}`).send({ email, password })
     expect(await statuses(6, (ip) => signIn(ip, ip % 2 ? ' Ada' : 'ada'))).toEqual(thenDenied(5, 401))
 
+    await client.post('/sign-in').type('form').send({ email: 'ADA' }).expect(429)
+
     const fiveAttempts = () => statuses(5, (index) => signIn(9, 'Bob', index === 4 ? 'right' : 'wrong'))
     expect(await repeat(4, fiveAttempts)).toEqual(Array(4).fill([401, 401, 401, 401, 204]))
     await signIn(9, 'bob', 'right').expect(429).expect('Retry-After', '3600')
@@ -51,18 +53,14 @@ describe('rate limits', () => {
     expect(delays).toEqual([100, 200, 300, 400, 500, 600, 700, 800, 900, 1000])
   })
 
-  test('Find out why a user is throttled', async () => {
-    const { client } = await serve('rate-limits', 'Find out why a user is throttled')
-    const get = () => client.get('/api').set(as({ userId: 7 }))
-    expect(await statuses(4, get)).toEqual(thenDenied(3))
-    const { body } = await client.get('/support/limits/7/::ffff:127.0.0.1')
-    expect(body).toMatchObject([
-      { name: 'user', limit: 3, used: 3, remaining: 0 },
-      { name: 'ip', limit: 100, used: 3, remaining: 97, blockedMs: 0 },
-    ])
-    expect(body[0].blockedMs).toBeGreaterThan(3_600_000)
-    await client.delete('/support/limits/7').expect(204)
-    await get().expect(200)
+  test('Inspect, reset or block a client', async () => {
+    const app = express()
+    const { api, statuses } = await runExample('docs/rate-limits.md', 'Inspect, reset or block a client', {
+      app,
+      redis: kit.redis,
+    })
+    expect(statuses).toMatchObject([{ name: 'api', limit: 100, used: 0, remaining: 0 }])
+    expect(await api.inspect(7)).toMatchObject([{ remaining: 100, blockedMs: 0 }])
   })
 
   test('Try a limit before you enforce it', async () => {
@@ -104,17 +102,20 @@ describe('quotas', () => {
 
   test('Set a monthly quota', async () => {
     const { client } = await serve('quotas', 'Set a monthly quota')
-    const { headers } = await client.get('/').expect('X-RateLimit-Remaining', '49999')
+    const { headers } = await client
+      .get('/')
+      .set(as({ account: { id: 7, billingDay: 17 } }))
+      .expect('X-RateLimit-Remaining', '49999')
     const reset = new Date(headers['x-ratelimit-reset'] * 1000)
-    expect(reset.toLocaleString('sv', { timeZone: 'Europe/Paris' })).toMatch(/-01 00:00:/)
+    expect(reset.toLocaleString('sv', { timeZone: 'Europe/Paris' })).toMatch(/-17 00:00:/)
   })
 
   test('Charge for what a request used', async () => {
     const complete = async () => ({ text: 'done', tokens: 400_000 })
     const { client } = await serve('quotas', 'Charge for what a request used', { complete })
     const account = { id: 7 }
-    const post = () => client.post('/complete').set(as({ account })).send({ maxTokens: 600_000 })
-    expect(await statuses(3, post)).toEqual(thenDenied(2))
+    const post = () => client.post('/complete').set(as({ account })).send({ maxTokens: 0 })
+    expect(await statuses(4, post)).toEqual(thenDenied(3))
   })
 
   test('Meter a background job', async () => {

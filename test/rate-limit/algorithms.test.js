@@ -13,8 +13,8 @@ const passing = async (quota, time, requests) =>
 const scenarios = fc.record({
   limit: fc.integer({ min: 1, max: 12 }),
   burst: fc.integer({ min: 1, max: 15 }),
-  window: fc.integer({ min: 1, max: 60 }),
-  severalKeys: fc.boolean(),
+  window: fc.oneof(fc.integer({ min: 1, max: 60 }), fc.integer({ min: 61, max: 400 })),
+  hasNeighbour: fc.boolean(),
   steps: fc.array(
     fc.record({
       action: fc.constantFrom('consume', 'consume', 'consume', 'consume', 'peek', 'refund', 'settle'),
@@ -29,11 +29,11 @@ const scenarios = fc.record({
 
 describe.each(ALGORITHMS)('%s', (algorithm) => {
   test('answers as its model does, and every wait is the shortest that is enough', async () => {
-    const property = fc.asyncProperty(scenarios, async ({ limit, window, steps, severalKeys, ...scenario }) => {
+    const property = fc.asyncProperty(scenarios, async ({ limit, window, steps, hasNeighbour, ...scenario }) => {
       const hasBurst = algorithm === 'token-bucket'
       const burst = hasBurst ? scenario.burst : limit
       const model = models[algorithm]({ limit, window, burst })
-      const quota = at({ algorithm, limit, window, severalKeys, burst: hasBurst ? burst : undefined })
+      const quota = at({ algorithm, limit, window, hasNeighbour, burst: hasBurst ? burst : undefined })
       const charges = []
       let time = START
       const waitUntil = (used) => {
@@ -55,7 +55,7 @@ describe.each(ALGORITHMS)('%s', (algorithm) => {
           }
           continue
         }
-        const retryAfterMs = cost > burst ? Infinity : cost && waitUntil(burst - cost)
+        const retryAfterMs = cost > burst ? Infinity : waitUntil(burst - cost)
         if (action === 'consume' && retryAfterMs === 0 && cost > 0) {
           model.consume(time, cost)
           charges.push({ cost, time })
@@ -107,16 +107,13 @@ test.each([
   expect(before + (await passing(quota, START + MINUTE + 10, 60))).toBe(expected)
 })
 
-test.each(['fixed-window', 'sliding-counter', 'token-bucket'])(
-  '%s is exact at its largest limit',
-  async (algorithm) => {
-    const limit = 999_999_999_999_999
-    const quota = at({ algorithm, limit })
-    expect(await quota.consume(START, limit - 1)).toMatchObject({ allowed: true, used: limit - 1 })
-    expect(await quota.consume(START, 2)).toMatchObject({ allowed: false, used: limit - 1 })
-    expect(await quota.consume(START, 1)).toMatchObject({ allowed: true, used: limit })
-  },
-)
+test.each(ALGORITHMS)('%s is exact at its largest limit', async (algorithm) => {
+  const limit = 999_999_999_999_999
+  const quota = at({ algorithm, limit })
+  expect(await quota.consume(START, limit - 1)).toMatchObject({ allowed: true, used: limit - 1 })
+  expect(await quota.consume(START, 2)).toMatchObject({ allowed: false, used: limit - 1 })
+  expect(await quota.consume(START, 1)).toMatchObject({ allowed: true, used: limit })
+})
 
 describe('a limit of about 10^12 over a year is exact to the unit and the millisecond', () => {
   const YEAR = 31_557_600_000
@@ -158,4 +155,37 @@ test('the sliding log takes and refunds a cost of thousands', async () => {
   await quota.consume(START + 1, 2001)
   await quota.refund(START + 2, 10_000, START)
   expect((await quota.peek(START + 2)).used).toBe(2001)
+})
+
+test('the sliding log never passes the limit in any window, and holds nobody back for over a sixtieth', async () => {
+  const traffic = fc.record({
+    limit: fc.integer({ min: 1, max: 400 }),
+    window: fc.constantFrom(1000, 7777, MINUTE, 31_557_600_000),
+    steps: fc.array(fc.tuple(fc.oneof(fc.nat(15), fc.nat(15), fc.nat(150)), fc.integer({ min: 1, max: 9 })), {
+      minLength: 200,
+      maxLength: 250,
+    }),
+  })
+  const property = fc.asyncProperty(traffic, async ({ limit, window, steps }) => {
+    const [quota, passed] = [at({ limit, window }), []]
+    let time = START
+    const spentIn = (length) => passed.reduce((sum, hit) => sum + (hit.time > time - length ? hit.cost : 0), 0)
+    await kit.redis.del('key')
+    for (const [thousandths, cost] of steps) {
+      time += Math.round((thousandths * window) / 1000)
+      const { allowed } = await quota.consume(time, cost)
+      if (allowed) passed.push({ time, cost })
+      expect(allowed ? spentIn(window) <= limit : spentIn(window + window / 60) + cost > limit).toBe(true)
+    }
+  })
+  await fc.assert(property, { seed: 4, numRuns: 15 })
+})
+
+test.each([
+  [100, MINUTE, 1, 400],
+  [999_999_999_999_999, 31_557_600_000, 1e12, 1200],
+])('a sliding log of %d over %d ms stays small, at %d a hit', async (limit, window, cost, bytes) => {
+  const quota = at({ limit, window })
+  await repeat(600, (index) => quota.consume(START + Math.round((index * window) / 99), cost))
+  expect(await kit.redis.strlen('key')).toBeLessThan(bytes)
 })

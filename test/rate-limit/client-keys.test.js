@@ -1,5 +1,5 @@
 const express = require('express')
-const { ipKeyGenerator, rateLimit } = require('express-redis-kit')
+const { concurrencyLimit, ipKeyGenerator, rateLimit } = require('express-redis-kit')
 const { repeat, serveLimiter, statuses, useLimiters } = require('../support')
 
 const kit = useLimiters()
@@ -81,6 +81,84 @@ test('a number and its text are one key', async () => {
   expect(kit.errors).toEqual([])
 })
 
+test('a key may be any id that a session accepts', async () => {
+  class ObjectId {
+    toString = () => '6f2a'
+  }
+  const ids = [new ObjectId(), Buffer.from('6f2a', 'hex'), '6f2a', 7n, 7]
+  const middleware = kit.middleware({ limit: 9, keyGenerator: (req) => ids[req.query.index] })
+  const app = await serveLimiter(middleware)
+  expect(await repeat(5, async (index) => (await app.get(`/?index=${index}`)).body.used)).toEqual([1, 2, 3, 1, 2])
+  await middleware.resetKey(ids[0])
+  expect([await middleware.getKey('6f2a'), kit.errors]).toEqual([undefined, []])
+
+  const limiter = kit.limiter({ limits: ['user', 'team'].map((name) => ({ name, limit: 9 })) })
+  await limiter.consume(ids[0])
+  await limiter.consume({ user: ids[1], team: 7n })
+  await limiter.block({ team: ids[0] }, '1h')
+  expect(await limiter.inspect(ids[1])).toMatchObject([{ used: 2 }, { used: 1, remaining: 0 }])
+})
+
+describe.each([true, 'unset'])('with trust proxy %s', (trustProxy) => {
+  const keyFrom = async (chain, options) => (await from(await kit.serve(options, { trustProxy }), chain)).body.key
+
+  test.each([
+    ['203.0.113.9', '203.0.113.9'],
+    ['198.51.100.1, 203.0.113.9', '203.0.113.9'],
+    ['nonsense, 10.0.0.1, 203.0.113.9, 10.0.0.2, 172.16.0.3, 192.168.0.4, 169.254.0.5', '203.0.113.9'],
+    ['198.51.100.1, 203.0.113.9:4711, 10.0.0.2:80, [fd00::1]:80, ::ffff:10.0.0.3, 100.64.0.1', '203.0.113.9'],
+    ['198.51.100.1, 2001:db8::7, fe80::1', '2001:db8::/56'],
+    ['10.0.0.7, 10.0.0.2', '10.0.0.7'],
+    ['198.51.100.1, nonsense', '127.0.0.1'],
+  ])('%s counts as %s', async (chain, key) => {
+    expect(await keyFrom(chain)).toBe(key)
+  })
+
+  test.each([(req) => req.ip, (req) => ipKeyGenerator(req.ip), (req) => ipKeyGenerator(req.ip, 64)])(
+    'the keyGenerator %s gives that address too',
+    async (keyGenerator) => {
+      for (const chosen of ['198.51.100.1', '2001:db8::1', 'nonsense'])
+        expect(await keyFrom(`${chosen}, 203.0.113.9`, { keyGenerator })).toBe('203.0.113.9')
+    },
+  )
+
+  test('a sub-app counts that address, and so does a cap on parallel requests', async () => {
+    const limits = [kit.middleware(), concurrencyLimit(kit.options({ name: 'jobs', limit: 1 }))]
+    const subApp = express().use(limits, async (req, res) =>
+      res.json([req.rateLimit.key, await kit.redis.keys('*rs1*')]),
+    )
+    const { body } = await from(await serveLimiter(subApp, { trustProxy }), '198.51.100.1, 203.0.113.9')
+    expect(body).toEqual(['203.0.113.9', ['erk:rs1:{203.0.113.9}{jobs}']])
+  })
+
+  test('a client that connects from a public address counts as that, whatever it sends', async () => {
+    const fromOutside = (req, _res, next) =>
+      next(void Object.defineProperty(req.socket, 'remoteAddress', { value: '203.0.113.9' }))
+    const app = await serveLimiter([fromOutside, kit.middleware()], { trustProxy })
+    expect((await from(app, '198.51.100.1')).body.key).toBe('203.0.113.9')
+  })
+
+  test("a req.ip of the app's own making is its word", async () => {
+    const setIp = (req, _res, next) => next(void Object.defineProperty(req, 'ip', { value: '192.0.2.7' }))
+    expect((await from(await serveLimiter([setIp, kit.middleware()], { trustProxy }), '203.0.113.9')).body.key).toBe(
+      '192.0.2.7',
+    )
+  })
+})
+
+test.each([
+  [false, '127.0.0.1'],
+  [0, '127.0.0.1'],
+  [1, '10.0.0.2'],
+  [3, '198.51.100.1'],
+  ['loopback', '10.0.0.2'],
+])("trust proxy %p is the app's word, in a sub-app too", async (trustProxy, key) => {
+  for (const mount of [(limiter) => limiter, (limiter) => express().use(limiter)]) {
+    const app = await serveLimiter(mount(kit.middleware()), { trustProxy })
+    expect((await from(app, '198.51.100.1, 203.0.113.9, 10.0.0.2')).body.key).toBe(key)
+  }
+})
+
 describe('a mistake in the deployment is reported once', () => {
   test.each([
     ['ERK_TRUST_PROXY_UNSET', false, { 'X-Forwarded-For': '192.0.2.1' }, {}],
@@ -93,36 +171,6 @@ describe('a mistake in the deployment is reported once', () => {
     expect(await statuses(2, () => app.get('/').set(headers))).toEqual([200, 200])
     expect(kit.codes()).toEqual([code])
   })
-
-  test('a limiter created in a handler', async () => {
-    const app = await serveLimiter((_req, _res, next) => next(void kit.middleware()))
-    await app.get('/')
-    expect(kit.codes()).toEqual(['ERK_LIMITER_IN_HANDLER'])
-  })
-
-  test('a limiter created in a handler, after an await', async () => {
-    const app = await serveLimiter(async (req, res, next) => {
-      await Promise.resolve()
-      kit.middleware()(req, res, next)
-    })
-    await app.get('/')
-    expect(kit.codes()).toEqual(['ERK_LIMITER_IN_HANDLER'])
-  })
-
-  test.each(['createLimiter', 'createSemaphore'])(
-    '%s() without a name in a handler, after an await',
-    async (factory) => {
-      const use = (limiter) => limiter.consume?.('a') ?? limiter.run('a', () => {})
-      const serve = (name) =>
-        serveLimiter(async (_req, _res, next) => {
-          await kit.redis.ping()
-          await use(require('express-redis-kit')[factory](kit.options({ name, limit: 1 })))
-          next()
-        })
-      for (const app of [await serve('named'), await serve(undefined)]) await repeat(2, () => app.get('/'))
-      expect(kit.codes()).toEqual(['ERK_LIMITER_IN_HANDLER'])
-    },
-  )
 
   test('a request counted twice, by one limiter or two of one name', async () => {
     const limiter = kit.middleware()
@@ -143,7 +191,7 @@ describe('a mistake in the deployment is reported once', () => {
     [{ trustProxy: false }, 0],
     [{ default: false }, 0],
     [{ default: false, trustProxy: true }, 1],
-    [{ unsharedStore: false }, 1],
+    [{ unsharedStore: false, creationStack: false }, 1],
   ])('validate %j leaves %d', async (validate, reports) => {
     await (await kit.serve({ validate }, { trustProxy: true })).get('/')
     expect(kit.errors).toHaveLength(reports)

@@ -1,5 +1,6 @@
-const { Policy } = require('../../dist/rate-limit/core/policy')
-const { adjustCount, checkOneKey, checkSeveralKeys } = require('../../dist/rate-limit/core/redis/calls')
+const { Policy } = require('../../dist/rate-limit/policy')
+const { timeUntilReset } = require('../../dist/rate-limit/quota')
+const { Store } = require('../../dist/rate-limit/store')
 
 /** Lua to put before a script. It takes a time off the end of ARGV, and makes the TIME command answer with it. */
 const CLOCK_PRELUDE = `
@@ -28,36 +29,36 @@ async function evalAt(redis, key, time, script, call) {
   return { reply, expiresIn }
 }
 
-/** One quota in real Redis, stored under `key`, which the limiter's own code checks at times that the test chooses.
- * With `severalKeys`, it goes through the script for calls with several keys. */
-function quotaAt(redis, key, { severalKeys, ...settings }) {
-  const policy = new Policy('test', settings)
-  const quotaFor = (cost) => ({ policy, plan: policy.fixedPlan, key, cost })
+/**
+ * One quota in real Redis, stored under `key`, which the limiter's own code checks at times that the test chooses.
+ * With `hasNeighbour`, each check also charges another limit, whose count is stored in front of it.
+ */
+function quotaAt(redis, key, { hasNeighbour, ...settings }) {
+  const neighbours = hasNeighbour ? [new Policy({ name: 'neighbour', limit: 1e9, window: 7 }, true)] : []
+  const policies = [...neighbours, new Policy(settings, false)]
   const errors = []
-  const atTime = async (time, work) => {
-    let last
-    const evalScript = async (script, keys, args) => {
-      last = await evalAt(redis, key, time, script, { keys, args })
-      return last.reply
-    }
-    const result = await work({ evalScript, report: (error) => errors.push(error) })
-    return { result, expiresIn: last.expiresIn }
+  let [time, expiresIn] = []
+  const evalScript = async (script, keys, args) => {
+    const result = await evalAt(redis, key, time, script, { keys, args })
+    expiresIn = result.expiresIn
+    return result.reply
+  }
+  const client = { prefix: '', key: () => '', evalScript, report: (error) => errors.push(error) }
+  const store = new Store(client, '', policies, { mayHold: () => false, listKeysToTry() {} })
+  const quotasAt = (chosenTime, cost) => {
+    time = chosenTime
+    return policies.map((policy) => ({ ...store.quota(policy, policy.fixedPlan, 'client', cost), key }))
   }
 
   const check = async (time, cost, mode) => {
-    const quota = quotaFor(cost)
-    const stored = [{ quota, locations: [{ key }, { key: `${key} elsewhere` }] }]
-    const { result, expiresIn } = await atTime(time, (client) =>
-      severalKeys ? checkSeveralKeys(client, stored, mode) : checkOneKey(client, quota, key, mode),
-    )
-    const [{ used, resetMs, retryAfterMs, receipt }] = result
+    const state = (await store.check(quotasAt(time, cost), mode)).at(-1)
+    const { used, retryAfterMs, receipt } = state
     const allowed = retryAfterMs === 0
-    expect(receipt).toEqual(allowed && mode === 'consume' ? { store: 'redis', key, time } : undefined)
+    expect(receipt).toEqual(allowed && mode === 'consume' ? { store: 'redis', time } : undefined)
     const corrupt = errors.splice(0).filter(({ code }) => code === 'ERK_CORRUPT_LIMIT').length
-    return { allowed, used, resetMs, retryAfterMs, corrupt, expiresIn }
+    return { allowed, used, resetMs: timeUntilReset(state), retryAfterMs, corrupt, expiresIn }
   }
-  const adjust = (time, units, chargedAt) =>
-    atTime(time, (client) => adjustCount(client, quotaFor(0), units, { store: 'redis', key, time: chargedAt }))
+  const adjust = (time, units, chargedAt) => store.adjust(quotasAt(time, 0).at(-1), units, chargedAt)
   return {
     consume: (time, cost = 1) => check(time, cost, 'consume'),
     peek: (time, cost = 1) => check(time, cost, 'peek'),

@@ -1,3 +1,4 @@
+const { once } = require('node:events')
 const http = require('node:http')
 const { Readable } = require('node:stream')
 const { setTimeout: sleep } = require('node:timers/promises')
@@ -6,7 +7,18 @@ const fc = require('fast-check')
 const request = require('supertest')
 const { concurrencyLimit, createSemaphore } = require('express-redis-kit')
 const { acquireScript, releaseScript, renewScript } = require('../../dist/rate-limit/concurrency/slot-scripts')
-const { connect, gate, listen, repeat, startInstance, startProxy, times, until, useLimiters } = require('../support')
+const {
+  connect,
+  countCommands,
+  gate,
+  listen,
+  repeat,
+  startInstance,
+  startProxy,
+  times,
+  until,
+  useLimiters,
+} = require('../support')
 const { evalAt } = require('./clock')
 
 const kit = useLimiters()
@@ -50,7 +62,7 @@ test('the scripts answer as a model of slots, a queue and leases does', async ()
       if (ahead >= 0 && (!isNew || ahead < maxQueue)) return ahead
       queue.delete(id)
       if (ahead < 0) holders.set(id, time + 5000)
-      return ahead < 0 ? -1 : -2
+      return ahead < 0 ? ahead : null
     }
     await kit.redis.del('key')
     for (const { action, id, pause } of steps) {
@@ -154,6 +166,59 @@ describe('createSemaphore', () => {
     expect(kit.codes()).toContain('ERK_REDIS_UNAVAILABLE')
   })
 
+  describe('aborts the signal of work whose slot is lost', () => {
+    const untilLost = (semaphore, lose) =>
+      semaphore.run('a', async (signal) => {
+        expect(signal.aborted).toBe(false)
+        await Promise.all([once(signal, 'abort'), lose?.()])
+        return signal.reason.code
+      })
+
+    test('after maxHold', async () => {
+      expect(await untilLost(semaphoreOf({ maxHold: 50 }))).toBe('ERK_SLOT_LOST')
+    })
+
+    test('when Redis has lost it', async () => {
+      expect(await untilLost(semaphoreOf(), () => kit.redis.flushall())).toBe('ERK_SLOT_LOST')
+    })
+
+    test('when its lease cannot be renewed', async () => {
+      const proxy = await startProxy(kit.server)
+      expect(await untilLost(semaphoreOf({ redis: await connect(proxy.url) }), proxy.cut)).toBe('ERK_SLOT_LOST')
+    })
+
+    test('and of no other', async () => {
+      expect((await semaphoreOf().run('a', (signal) => sleep(1200, signal))).aborted).toBe(false)
+    })
+  })
+
+  test.each(['local', 'allow'])('quit gives up slots and places, and runs no queued job under %s', async (onOutage) => {
+    const redis = await connect(kit.server.url)
+    const [semaphore, job] = [semaphoreOf({ redis, onOutage, limit: 2, wait: '1m' }), jest.fn()]
+    const end = await hold(semaphoreOf({ limit: 2 }))
+    const holding = semaphore.run('a', (signal) => once(signal, 'abort').then(() => 'aborted'))
+    await until(async () => (await countOf('h')) === 2)
+    const waiting = times(3, () => semaphore.run('a', job).catch(({ code }) => code))
+    await until(async () => (await countOf('q')) === 3)
+    await redis.quit()
+    expect([await countOf('h'), await countOf('q'), await countOf('w')]).toEqual([1, 0, 0])
+    expect([await holding, await waiting]).toEqual(['aborted', Array(3).fill('ERK_REDIS_CLOSED')])
+    expect([await outcomeOf(semaphore), job.mock.calls, kit.errors]).toEqual(['ERK_REDIS_CLOSED', [], []])
+    await end()
+  })
+
+  test('a long queue that stands still asks Redis seldom', async () => {
+    const semaphore = semaphoreOf({ wait: '1m' })
+    const end = await hold(semaphore)
+    const waiting = times(50, () => outcomeOf(semaphore))
+    await until(async () => (await countOf('q')) === 50)
+    const startedAt = Date.now()
+    const { zcount } = await countCommands(kit.redis, () => sleep(500))
+    // Each attempt counts twice. The first waiter has its quick start, and the others ask four times a second.
+    expect(zcount / 2).toBeLessThan(60 + ((Date.now() - startedAt) / 250 + 1) * 65)
+    await Promise.all([end(), waiting])
+  })
+
   test('takes 0 and Infinity, and refuses bad input by name', async () => {
     expect(await times(2, (index) => outcomeOf(semaphoreOf({ limit: [0, Infinity][index] })))).toEqual([
       'ERK_NO_SLOT',
@@ -176,19 +241,19 @@ describe('concurrencyLimit', () => {
     return { get: () => request(url).get('/'), start }
   }
 
-  test.each(['before the head', 'in the body'])(
-    'holds the slot of a client that hung up %s, until the work ends',
-    async (when) => {
+  test.each(['closes', 'resets'])(
+    'holds the slot of a client that %s its connection before the head, until the work ends',
+    async (how) => {
       const [work, closed] = [gate(), gate()]
       const { get, start } = await serve({}, async (_req, res) => {
-        if (when === 'in the body') res.write('a')
         res.once('close', closed.pass)
         await work.pass()
         res.end()
       })
       const client = start()
       await work.reached
-      client.destroy()
+      if (how === 'resets') client.socket.resetAndDestroy()
+      else client.destroy()
       await closed.reached
       expect(await get()).toMatchObject({ status: 429, headers: { 'retry-after': '1' } })
       work.open()
@@ -205,6 +270,13 @@ describe('concurrencyLimit', () => {
   test.each([
     ['throws', () => Promise.reject(new Error('broken'))],
     ['throws in the middle of its answer', (res) => res.write('a') && Promise.reject(new Error('broken'))],
+    ['destroys the socket', (res) => res.socket.destroy()],
+    ['streams events to a client that hangs up', (res, client) => res.write('a', () => client.destroy())],
+    ['sends the head to a client that hangs up', (res, client) => client.destroy(res.flushHeaders())],
+    [
+      'begins its answer after the client has left',
+      (res, client) => client.destroy() && res.once('close', () => res.write('a')),
+    ],
     ['destroys the response', (res) => res.destroy(new Error('broken'))],
     ['pipes to a client that hangs up', (res, client) => new Readable({ read: () => client.destroy() }).pipe(res)],
   ])('frees the slot of a handler that %s', async (_, act) => {
@@ -233,6 +305,19 @@ describe('concurrencyLimit', () => {
     await until(async () => (await countOf('q')) === 0)
     work.open()
     expect([(await get()).status, handler.mock.calls.length]).toEqual([200, 1])
+  })
+
+  test('a client that hangs up in a later queue gives back the slot that it holds', async () => {
+    const work = gate()
+    const later = concurrencyLimit(kit.options({ limit: 1, wait: '30s' }))
+    const { get, start } = await serve({ limit: 2 }, [later, (_req, res) => work.pass().then(() => res.end())])
+    start()
+    await work.reached
+    const impatient = start()
+    await until(async () => (await get()).status === 429)
+    impatient.destroy()
+    expect(await until(async () => (await get()).status === 200)).toBe(true)
+    work.open()
   })
 
   test('answers with `handler` or `message`, skips, and gives 503 in an outage that denies', async () => {

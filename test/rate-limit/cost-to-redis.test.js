@@ -1,12 +1,10 @@
 const v8 = require('node:v8')
 const vm = require('node:vm')
 const { ALGORITHMS, connect, countCommands, repeat, startProxy, statuses, times, useLimiters } = require('../support')
-const { DenialCache } = require('../../dist/rate-limit/core/denial-cache')
-const { quotaAt } = require('./clock')
+const { Denials } = require('../../dist/rate-limit/denials')
 
 const kit = useLimiters()
-const total = (counts) => Object.values(counts).reduce((sum, calls) => sum + calls)
-const bytes = async () => kit.redis.memory('USAGE', await kit.redis.randomkey(), 'SAMPLES', 0)
+const bytes = async () => kit.redis.memory('USAGE', (await kit.clientKeys())[0], 'SAMPLES', 0)
 
 test('a request is one round trip, however many limits it has', async () => {
   const proxy = await startProxy(kit.server)
@@ -18,22 +16,19 @@ test('a request is one round trip, however many limits it has', async () => {
   expect(proxy.sent).toHaveLength(10)
 })
 
-test.each(['fixed-window', 'sliding-counter'])(
-  'a batch of %s checks is one read, and one write each',
-  async (algorithm) => {
-    const limiter = kit.limiter({ algorithm, limit: 10, window: '1h' })
-    const batch = () => times(32, (key) => limiter.consume(key))
-    await batch()
-    expect(await countCommands(kit.redis, batch)).toEqual({ evalsha: 1, time: 1, mget: 1, setrange: 32 })
-  },
-)
+test.each(ALGORITHMS)('a batch of %s checks is one read, and one write each', async (algorithm) => {
+  const limiter = kit.limiter({ algorithm, limit: 10, window: '1y' })
+  const batch = () => times(32, (key) => limiter.consume(key))
+  await batch()
+  expect(await countCommands(kit.redis, batch)).toEqual({ evalsha: 1, time: 1, mget: 1, setrange: 32 })
+})
 
 test.each(ALGORITHMS)(
   'in a batch of %s checks, a bad key or a refused write touches only its own call',
   async (algorithm) => {
     const limiter = kit.limiter({ algorithm, limit: 2, window: '1h', onOutage: 'allow' })
     await limiter.consume('bad')
-    const key = await kit.redis.randomkey()
+    const key = (await kit.clientKeys())[0]
     await kit.redis.multi().del(key).hset(key, 'a', 1).exec()
     const remaining = (keys) => Promise.all(keys.map(async (key) => (await limiter.consume(key)).remaining))
     expect([await remaining(['a', 'bad', 'a', 'bad']), kit.codes()]).toEqual([[1, 1, 0, 0], ['ERK_CORRUPT_LIMIT']])
@@ -73,28 +68,28 @@ describe.each(ALGORITHMS)('%s', (algorithm) => {
     expect(large).toEqual(small)
   })
 
-  test(algorithm === 'sliding-log' ? '1,000 entries take under 13 kB' : 'a key stays small', async () => {
+  test('a key stays small', async () => {
     const limiter = kit.limiter({ algorithm, limit: 1000, window: '1y' })
     await Promise.all(Array.from({ length: 1000 }, () => limiter.consume('192.0.2.1')))
     expect((await limiter.peek('192.0.2.1')).remaining).toBe(0)
-    expect(await bytes()).toBeLessThan(algorithm === 'sliding-log' ? 13_000 : 220)
+    expect(await bytes()).toBeLessThan(220)
   })
 })
 
-test('the sliding log drops 50,000 old entries in a few dozen commands', async () => {
-  const quota = quotaAt(kit.redis, 'key', { algorithm: 'sliding-log', limit: 60_000, window: 60_000 })
-  await repeat(6, (second) => quota.consume(1e12 + second * 1000, 10_000))
-  const counts = await countCommands(kit.redis, async () => {
-    expect((await quota.consume(1e12 + 64_000)).used).toBe(10_001)
-  })
-  expect(total(counts)).toBeLessThan(50)
+test.each(ALGORITHMS)('a %s settlement of thousands of units is one write', async (algorithm) => {
+  const limiter = kit.limiter({ algorithm, limit: 10_000_000, window: '1y' })
+  const reservations = await times(200, () => limiter.reserve('a', 4000))
+  await reservations.pop().settle(1)
+  const counts = await countCommands(kit.redis, () => Promise.all(reservations.map(({ settle }) => settle(1))))
+  expect(counts.setrange + (counts.set ?? 0)).toBe(199)
+  expect((await limiter.inspect('a'))[0].used).toBeLessThanOrEqual(200)
 })
 
 test('denials are remembered for 10,000 clients at most', () => {
-  const denials = new DenialCache({ loweredAt: 0 })
+  const denials = new Denials({ madeAt: 0 })
   const quotasFor = (key) => [{ key: `${key}`, cost: 1, plan: { limit: 1, capacity: 1 } }]
   for (let key = 0; key <= 10_000; key++) {
-    const tightest = { quota: quotasFor(key)[0], used: 1, resetMs: 5000, retryAfterMs: 5000 }
+    const tightest = { quota: quotasFor(key)[0], used: 1, refillMs: 5000, blockedMs: 0, retryAfterMs: 5000 }
     denials.update(quotasFor(key), { allowed: false, states: [tightest], tightest }, 1)
   }
   expect([0, 1].map((key) => denials.get(quotasFor(key), 2)?.allowed)).toEqual([undefined, false])

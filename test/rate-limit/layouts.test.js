@@ -1,8 +1,8 @@
-// Where counts are stored depends on a limiter's other limits and on the deployment. None may be lost on the way.
+// No count may be lost when a limiter's limits change, on any deployment.
 const slotOf = require('cluster-key-slot')
 const support = require('../support')
 
-const { ALGORITHMS, connect, loadRelease, moveSlot, ownerOf, repeat, startCluster, startRedis, times } = support
+const { ALGORITHMS, connect, moveSlot, ownerOf, repeat, startCluster, startRedis, times } = support
 const kit = support.useLimiters()
 const month = { name: 'month', limit: 10, window: '30d' }
 const second = { name: 'second', limit: 1000, window: '1s' }
@@ -57,17 +57,32 @@ describe.each(['one server', 'Cluster', 'shards behind one address'])('on %s', (
       expect((await sole.consume('ann')).remaining).toBe(9)
     })
 
-    if (place === 'shards behind one address') return
-    test.each([[[month]], [[month, second]]])("the release's counts under %j carry over exactly", async (limits) => {
-      const release = loadRelease()
-      await release
-        .createLimiter({ ...options, redis: await connect(places[place], {}, release), limits })
-        .consume('ann', 4)
-      const limiters = [1, 2].map(() => limiterOf(month, second))
-      const results = await times(20, (index) => limiters[index % 2].consume('ann'))
-      expect(results.filter(({ allowed }) => allowed)).toHaveLength(6)
-      await limiters[0].reset('ann')
-      expect((await limiters[1].consume('ann')).remaining).toBe(9)
+    test('a limit keeps its count and its block when it joins a list, leaves one, or is lowered in one', async () => {
+      const { name: _, ...unnamed } = month
+      const shapes = [unnamed, { limits: [second, month] }, unnamed, { limits: [unnamed, second] }]
+      for (const [index, shape] of shapes.entries())
+        expect((await kit.limiter({ ...options, ...shape }).consume('ann')).remaining).toBe(9 - index)
+      await limiterOf(unnamed).block('bob', '1h')
+      const lowered = limiterOf(second, { ...unnamed, limit: 8 })
+      expect([(await lowered.consume('ann')).remaining, (await lowered.consume('bob')).allowed]).toEqual([3, false])
+      await lowered.reset('bob')
+      expect((await lowered.consume('bob')).allowed).toBe(true)
+    })
+
+    test('limits with a key each admit exactly the tighter, and a denied request spends nothing of either', async () => {
+      const limiters = [1, 2].map(() =>
+        limiterOf({ ...month, name: 'team', blockFor: '1h' }, { ...month, name: 'user', limit: 4 }),
+      )
+      const passed = async (count, keysOf) =>
+        (await times(count, (index) => limiters[index % 2].consume(keysOf(index)))).filter(({ allowed }) => allowed)
+          .length
+      expect(await passed(40, () => ({ user: 'ann', team: 'red' }))).toBe(4)
+      expect(await limiters[0].inspect({ team: 'red' })).toMatchObject([{ used: 4, blockedMs: 0 }])
+
+      expect(await passed(30, (user) => ({ user, team: 'red' }))).toBe(6)
+      const used = await times(30, async (user) => (await usedBy(limiters[0], { user }))[0])
+      expect([used.reduce((sum, one) => sum + one), await usedBy(limiters[0], { team: 'red' })]).toEqual([6, [10]])
+      expect((await limiters[0].consume({ user: 'bob', team: 'red' })).retryAfterMs).toBeGreaterThan(3_000_000)
     })
   })
 })
@@ -77,10 +92,10 @@ describe('on Cluster', () => {
     Promise.all(cluster.masters.map(async ({ admin }) => (await admin.keys(pattern)).length))
 
   test('limits that share one key are spread by it, and a known client costs one call', async () => {
-    const options = { ...kit.common(await connect(cluster.place)), limits: [month, second] }
+    const options = { ...kit.common(await connect(cluster.place)), limits: [month, { ...second, window: '1h' }] }
     const app = await kit.serve({ ...options, keyGenerator: (req) => req.query.key })
     await repeat(30, (key) => app.get(`/?key=${key}`))
-    expect(Math.min(...(await countKeys(`${kit.prefix}*month*`)))).toBeGreaterThan(3)
+    expect(Math.min(...(await countKeys(`${kit.prefix}rq1:*`)))).toBeGreaterThan(3)
 
     for (const { admin } of cluster.masters) await admin.config('RESETSTAT')
     await repeat(30, (key) => app.get(`/?key=${key}`))
@@ -88,11 +103,10 @@ describe('on Cluster', () => {
     expect(stats.reduce((sum, text) => sum + Number(/evalsha:calls=(\d+)/.exec(text)[1]), 0)).toBe(30)
   })
 
-  test('a limiter that gets both forms of key keeps one count, and says that it should not', async () => {
+  test('a limiter that gets both forms of key keeps one count', async () => {
     const limiter = kit.limiter({ ...kit.common(await connect(cluster.place)), limits: [month, second] })
     const results = await repeat(5, (index) => limiter.consume(index % 2 ? { month: 'a', second: 'a' } : 'a'))
     expect(results.map(({ remaining }) => remaining)).toEqual([9, 8, 7, 6, 5])
-    expect(kit.errors.splice(0)).toMatchObject([{ code: 'ERK_MIXED_KEYS' }])
   })
 
   test.each(ALGORITHMS)('%s limits, blocks, settles and resets while its slot moves', async (algorithm) => {

@@ -1,7 +1,7 @@
 const diagnostics = require('node:diagnostics_channel')
 const { setTimeout: sleep } = require('node:timers/promises')
 const { createLimiter } = require('express-redis-kit')
-const { ALGORITHMS, connect, repeat, startCluster, until, useLimiters } = require('../support')
+const { ALGORITHMS, connect, repeat, serveLimiter, startCluster, until, useLimiters } = require('../support')
 
 const kit = useLimiters()
 const HOUR = 3_600_000
@@ -21,6 +21,14 @@ describe.each(ALGORITHMS)('%s', (algorithm) => {
     expect(await limiter.consume('a', 4)).toMatchObject({ allowed: false, remaining: 0 })
     expect(await limiter.consume('a', 0)).toMatchObject({ allowed: true, remaining: 0 })
     expect(await limiter.consume('b')).toMatchObject({ allowed: true, remaining: 9 })
+  })
+
+  test('an overdrawn limit denies a cost of 0, until it is back at the limit', async () => {
+    const limiter = limiterOf()
+    await (await limiter.reserve('a', 0)).settle(11)
+    const denial = await limiter.reserve('a', 0)
+    expect([denial.allowed, denial.retryAfterMs > 60_000]).toEqual([false, true])
+    expect((await limiter.peek('a', 0)).allowed).toBe(false)
   })
 
   test('a reset frees one key at once', async () => {
@@ -102,14 +110,14 @@ describe('several limits', () => {
     expect((await limiter.consume('a')).retryAfterMs).toBeGreaterThan(23 * HOUR)
   })
 
-  test('work on Cluster, where a single limit spreads its keys', async () => {
+  test('work on Cluster, where every limiter spreads its keys', async () => {
     const cluster = await startCluster()
     const redis = await connect(cluster.place)
     const sizes = () => Promise.all(cluster.masters.map(({ admin }) => admin.dbsize()))
     const several = kit.limiter({ redis, window: '1h', blockFor: '1h', limits })
     const results = await Promise.all(Array.from({ length: 30 }, (_, email) => several.consume({ email, address: 1 })))
     expect(results.filter(({ allowed }) => allowed)).toHaveLength(10)
-    expect((await sizes()).filter(Boolean)).toHaveLength(1)
+    expect(Math.min(...(await sizes()))).toBeGreaterThan(2)
 
     for (const algorithm of ALGORITHMS) {
       const single = kit.limiter({ redis, algorithm, limit: 1, window: '1h', blockFor: '1h' })
@@ -127,7 +135,7 @@ describe('blockFor', () => {
   test('outlasts the window, is not prolonged, and ends with a reset', async () => {
     const [limiter, other] = [1, 2].map(() => kit.limiter({ name: 'b', limit: 1, window: '200ms', blockFor: '1h' }))
     await until(async () => !(await limiter.consume('a')).allowed)
-    await until(async () => (await kit.redis.dbsize()) === 1)
+    await until(async () => (await limiter.inspect('a'))[0].used === 0)
     const result = await other.consume('a')
     expect(result).toMatchObject({ allowed: false, remaining: 0, resetMs: result.retryAfterMs })
     expect(result.retryAfterMs).toBeGreaterThan(HOUR - 60_000)
@@ -154,7 +162,65 @@ describe('blockFor', () => {
     const single = kit.limiter({ limit: 1, blockFor: '1d' })
     await single.consume('a')
     await single.peek('a')
-    expect(await kit.redis.keys('erk:rb1:*')).toEqual([])
+    const statuses = [...(await limiter.inspect('a')), ...(await single.inspect('a'))]
+    expect(statuses.map(({ blockedMs }) => blockedMs)).toEqual([0, 0, 0])
+  })
+})
+
+describe('block', () => {
+  test.each(ALGORITHMS)(
+    'denies one key in every process, keeps its count, and ends with a reset: %s',
+    async (algorithm) => {
+      const options = { name: 'api', algorithm, limit: 10, window: '1y' }
+      const [limiter, other] = [kit.limiter(options), kit.limiter({ ...options, redis: await connect(kit.server.url) })]
+      await limiter.consume('a', 3)
+      await other.block('a', '1h')
+      const denial = await limiter.consume('a')
+      expect(denial).toMatchObject({ allowed: false, remaining: 0, resetMs: denial.retryAfterMs })
+      expect(Math.round(denial.retryAfterMs / 60_000)).toBe(60)
+      expect(await limiter.inspect('a')).toMatchObject([{ used: 3, remaining: 0 }])
+      expect(await verdicts(2, (index) => limiter.consume(['a', 'b'][index], 0))).toEqual([false, true])
+      await other.reset('a')
+      expect((await limiter.consume('a')).remaining).toBe(9)
+    },
+  )
+
+  test('ends by itself, and never shortens a block', async () => {
+    const limiter = kit.limiter({ limit: 10, window: '1h' })
+    await limiter.block('a', '200ms')
+    await until(async () => (await limiter.consume('a')).allowed)
+    for (const duration of ['1h', '3h', '2h']) await limiter.block('a', duration)
+    expect(Math.round((await limiter.consume('a')).retryAfterMs / HOUR)).toBe(3)
+  })
+
+  test('takes keys by name, holds an unlimited client, and works when Redis is full', async () => {
+    const limits = [
+      { name: 'user', limit: Infinity },
+      { name: 'team', limit: 5 },
+    ]
+    const limiter = kit.limiter({ limits })
+    await kit.redis.config('SET', 'maxmemory', 1)
+    await limiter.block({ user: 'x' }, '1h').finally(() => kit.redis.config('SET', 'maxmemory', 0))
+    expect(await limiter.consume({ user: 'x', team: 'y' })).toMatchObject({ allowed: false, remaining: 0 })
+    expect((await limiter.consume({ user: 'y', team: 'x' })).allowed).toBe(true)
+  })
+
+  test("holds a middleware's client under any spelling of its address, and whatever its window", async () => {
+    const limiter = kit.middleware({ limit: () => 5, window: (req) => req.query.window })
+    const app = await serveLimiter(limiter)
+    await limiter.block('2001:DB8::7', '1h')
+    for (const window of ['1s', 'calendar-day'])
+      await app
+        .get(`/?window=${window}`)
+        .set('X-Forwarded-For', '2001:db8::8')
+        .expect(429)
+        .expect('Retry-After', /^3[56]\d\d$/)
+    await limiter.resetKey('2001:db8::9')
+    await app.get('/?window=1s').set('X-Forwarded-For', '2001:db8::8').expect(200)
+  })
+
+  test.each([undefined, 0, -1, 60, '1M', 'soon', Infinity])('refuses the duration %p by name', async (duration) => {
+    await expect(kit.limiter({ limit: 1 }).block('a', duration)).rejects.toThrow('block() duration must be')
   })
 })
 
@@ -167,8 +233,8 @@ describe('names', () => {
   })
 
   test('unnamed ones never share in a process, and match after a deploy that adds another', async () => {
-    await unnamed(createLimiter, 77).consume('a', 1)
-    await unnamed(createLimiter, 77).consume('a', 2)
+    const twins = [77, 77].map((limit) => unnamed(createLimiter, limit))
+    await repeat(2, (index) => twins[index].consume('a', index + 1))
     jest.resetModules()
     const deployed = [78, 77, 77].map((limit) => unnamed(require('express-redis-kit').createLimiter, limit))
     expect(await repeat(3, async (index) => (await deployed[index].peek('a')).remaining)).toEqual([78, 76, 75])

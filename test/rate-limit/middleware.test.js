@@ -3,6 +3,8 @@ const { once } = require('node:events')
 const http = require('node:http')
 const express = require('express')
 const request = require('supertest')
+const { concurrencyLimit } = require('express-redis-kit')
+const { copyRequest } = require('../../dist/http/detached-request')
 const { ALGORITHMS, gate, listen, repeat, serveLimiter, statuses, until, useLimiters } = require('../support')
 
 const kit = useLimiters()
@@ -78,26 +80,28 @@ describe('refunds', () => {
     expect((await app.get('/')).status).toBe(200)
   })
 
-  test('take a client that left for a failure', async () => {
-    const { app, client, refunded } = await holdOne({ skipFailedRequests: true })
-    client.destroy()
-    await refunded()
-    expect((await app.get('/')).status).toBe(200)
-  })
-
-  test('take a client that left while the limit was checked for a failure', async () => {
-    const [arrived, handled] = [gate(), gate()]
-    const keyGenerator = async (_req, res) => {
-      arrived.open()
-      await once(res, 'close')
-      return 'a'
-    }
-    const limiter = kit.middleware({ window: '1h', skipFailedRequests: true, keyGenerator })
-    const client = http.get(await listen(express().use(limiter, handled.open))).on('error', () => {})
-    await arrived.pass()
-    client.destroy()
-    await handled.pass()
-    expect(await until(async () => !(await limiter.getKey('a')))).toBe(true)
+  test.each([
+    ['skipFailedRequests', 200, 1],
+    ['skipFailedRequests', 500, undefined],
+    ['skipSuccessfulRequests', 200, undefined],
+    ['skipSuccessfulRequests', 401, 1],
+  ])("with %s go by the handler's status of %d, though the client has left", async (option, status, hits) => {
+    const [work, ended] = [gate(), gate()]
+    const limiter = kit.middleware({ limit: 1, window: '1h', [option]: true })
+    const app = express().use(limiter, async (_req, res) => {
+      await once(res, 'close', client.destroy())
+      await work.pass()
+      ended.open(res.sendStatus(status))
+    })
+    const url = await listen(app)
+    const client = http.get(url).on('error', () => {})
+    await work.reached
+    await request(url).get('/').expect(429)
+    work.open()
+    await ended.pass()
+    // A refund would have been sent before the second of these.
+    await limiter.getKey('127.0.0.1')
+    await until(async () => (await limiter.getKey('127.0.0.1'))?.totalHits === hits)
   })
 
   test('are not made if requestWasSuccessful throws, which is reported', async () => {
@@ -182,4 +186,17 @@ test('sets no headers on a response that has begun', async () => {
   const app = express().use(begin, kit.middleware({ limit: 1, standardHeaders: true }), (_req, res) => res.end('b'))
   const client = request(await listen(app))
   expect(await repeat(2, async () => (await client.get('/').buffer()).text)).toEqual(['ab', 'a'])
+})
+
+test('a detached request is charged no rate limit, but needs a slot', async () => {
+  const limiter = kit.middleware({ limit: 1, window: '1h' })
+  const slots = concurrencyLimit(kit.options({ limit: 1, statusCode: 503 }))
+  let copy
+  const app = express().use(limiter, slots, async (req, res) => {
+    if (copy) return res.end()
+    copy = copyRequest(req)
+    res.json(await copy.send({ timeout: 10_000 }))
+  })
+  expect((await request(await listen(app)).get('/')).body).toBe(503)
+  expect([await copy.send({ timeout: 10_000 }), (await limiter.getKey('127.0.0.1')).totalHits]).toEqual([200, 1])
 })

@@ -20,13 +20,24 @@ function fixedWindow({ window }) {
   }
 }
 
+/** A unit counts for a window after the last charge in its sixtieth of the window, unless the log was empty in between. */
 function slidingLog({ window }) {
-  const log = []
+  let log = []
+  const sixtieth = (time) => Math.floor((time * 60) / window)
+  const used = (time) => log.filter(({ countsFrom }) => countsFrom > time - window).length
   return {
-    used: (time) => log.filter((hit) => hit > time - window).length,
-    advance() {},
-    consume: (time, cost) => log.push(...range(cost).fill(time)),
-    refund: (cost, spentAt) => log.splice(log.indexOf(spentAt), cost),
+    used,
+    advance(time) {
+      if (used(time) === 0) log = []
+    },
+    consume(time, cost) {
+      log.push(...range(cost).map(() => ({ spentAt: time })))
+      for (const unit of log) if (sixtieth(unit.spentAt) === sixtieth(time)) unit.countsFrom = time
+    },
+    refund(cost, spentAt, time) {
+      const index = log.findIndex((unit) => unit.spentAt === spentAt)
+      if (spentAt > time - window) log.splice(index, cost)
+    },
   }
 }
 

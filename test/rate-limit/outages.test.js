@@ -44,7 +44,7 @@ test('createLimiter() follows the policy, and a reset rejects', async () => {
   await expect(denying.reset('a')).rejects.toMatchObject({ code: 'ERK_REDIS_UNAVAILABLE' })
 })
 
-describe('the local bucket', () => {
+describe('the local count', () => {
   test.each(ALGORITHMS)('has the rate of a %s, and charges all limits or none', async (algorithm) => {
     const limits = [
       { name: 'user', limit: 2 },
@@ -54,7 +54,7 @@ describe('the local bucket', () => {
     const consume = (user, cost) => limiter.consume({ user, team: 1 }, cost)
     expect(await limiter.peek({ user: 'a', team: 1 })).toMatchObject({ allowed: true, remaining: 2 })
     expect(await consume('a', 2)).toMatchObject({ allowed: true, remaining: 0 })
-    expect(Math.round((await consume('a')).retryAfterMs / 60_000)).toBe(30)
+    expect(Math.round((await consume('a')).retryAfterMs / 60_000)).toBe(algorithm === 'token-bucket' ? 30 : 60)
     expect(await consume('b', 3)).toMatchObject({ allowed: false, retryAfterMs: Infinity })
     expect(await consume('b')).toMatchObject({ allowed: true, limit: 3, remaining: 0 })
   })
@@ -72,7 +72,7 @@ describe('the local bucket', () => {
     const { proxy, options } = await silenced({ blockFor: '1h' })
     proxy.restore()
     const limiter = kit.limiter(options)
-    await until(async () => (await limiter.consume('a', 2)) && (await kit.redis.keys('erk:rb1:*')).length)
+    await until(async () => (await limiter.consume('a', 2)) && (await limiter.inspect('a'))[0].blockedMs)
     proxy.cut()
     expect([(await limiter.peek('a')).allowed, kit.codes().at(-1)]).toEqual([false, 'ERK_REDIS_UNAVAILABLE'])
   })
@@ -101,6 +101,50 @@ describe('the local bucket', () => {
     await repeat(10_001, (key) => limiter.consume(key))
     expect(await repeat(2, async (key) => (await limiter.peek(key)).allowed)).toEqual([true, false])
   })
+})
+
+describe.each([...ALGORITHMS.map((algorithm) => ({ algorithm })), { window: 'calendar-month' }])('%j', (options) => {
+  test('counts on from what Redis last said, in one outage and the next', async () => {
+    const proxy = await startProxy(kit.server)
+    const limiter = kit.limiter({ redis: await connect(proxy.url), limit: 5, window: '1h', ...options })
+    const passed = async (key, count) =>
+      (await repeat(count, () => limiter.consume(key))).filter((one) => one.allowed).length
+    await limiter.consume('spent', 5)
+    await (await limiter.reserve('some', 5)).settle(3)
+    await limiter.block('blocked', '1h')
+    const { retryAfterMs } = await limiter.peek('spent')
+    proxy.cut()
+    expect(await repeat(4, (index) => passed(['spent', 'some', 'blocked', 'new'][index], 6))).toEqual([0, 2, 0, 5])
+    expect(Math.abs((await limiter.peek('spent')).retryAfterMs - retryAfterMs)).toBeLessThan(20_000)
+
+    proxy.restore()
+    await until(async () => (await limiter.peek('new')).allowed)
+    proxy.cut()
+    expect(await passed('new', 1)).toBe(0)
+    await limiter.reset('spent').catch(() => {})
+    expect(await passed('spent', 6)).toBe(5)
+  })
+})
+
+test('what Redis had counted comes back during an outage, when it would have', async () => {
+  const proxy = await startProxy(kit.server)
+  const limiter = kit.limiter({ redis: await connect(proxy.url), limit: 5, window: '500ms' })
+  const startedAt = performance.now()
+  await limiter.consume('a', 5)
+  proxy.cut()
+  await until(async () => (await limiter.consume('a')).allowed)
+  expect(performance.now() - startedAt).toBeGreaterThan(498)
+})
+
+test.each(['local', 'allow', 'deny'])('a closed client is no outage: under %s, calls reject', async (onOutage) => {
+  const options = { redis: await connect(kit.server.url), limit: 1, window: '1h', onOutage }
+  const [limiter, app] = [kit.limiter(options), await kit.serve(options)]
+  await repeat(2, () => limiter.consume('spent'))
+  await options.redis.quit()
+  for (const call of ['consume', 'peek', 'reserve', 'inspect', 'reset'])
+    for (const key of ['spent', 'new'])
+      await expect(limiter[call](key)).rejects.toMatchObject({ code: 'ERK_REDIS_CLOSED' })
+  expect(await app.get('/')).toMatchObject({ status: 503, body: { code: 'ERK_REDIS_CLOSED' } })
 })
 
 test("Redis's counts hold again when it is back", async () => {
@@ -133,7 +177,7 @@ test.each(ALGORITHMS)('with Redis out of memory, %s still limits and resets', as
     expect((await app.get('/spent')).status).toBe(429)
     expect(await statuses(3, () => app.get('/new'))).toEqual([200, 200, 429])
     await limiter.resetKey('/spent')
-    expect([await kit.redis.dbsize(), kit.codes()[0]]).toEqual([0, 'ERK_REDIS_REFUSED'])
+    expect([await kit.clientKeys(), kit.codes()[0]]).toEqual([[], 'ERK_REDIS_REFUSED'])
   } finally {
     await kit.redis.config('SET', 'maxmemory', 0)
   }

@@ -16,6 +16,8 @@ describe('calendar windows', () => {
     // This day has no midnight.
     ['calendar-day', 'America/Santiago', '2024-09-08T04:00Z', '2024-09-09T03:00Z'],
     ['calendar-day', 'Asia/Kathmandu', '2027-06-01T18:15Z', '2027-06-02T18:15Z'],
+    ['calendar-week', 'UTC', '2026-12-28T00:00Z', '2027-01-04T00:00Z'],
+    ['calendar-week', 'Europe/Paris', '2027-03-21T23:00Z', '2027-03-28T22:00Z'],
     ['calendar-month', 'UTC', '2028-02-01T00:00Z', '2028-03-01T00:00Z'],
     ['calendar-month', 'America/New_York', '2027-03-01T05:00Z', '2027-04-01T04:00Z'],
     ['calendar-month', 'Pacific/Kiritimati', '2027-11-30T10:00Z', '2027-12-31T10:00Z'],
@@ -30,6 +32,37 @@ describe('calendar windows', () => {
     expect(await quota.consume(end - HOUR, 2)).toMatchObject({ allowed: false, used: 1, retryAfterMs: HOUR })
     expect(await quota.consume(end - 1, 2)).toMatchObject({ allowed: false, retryAfterMs: 1 })
     expect(await quota.consume(end, 2)).toMatchObject({ allowed: true, used: 2 })
+  })
+
+  test.each([
+    [15, 'UTC', '2027-12-15T00:00Z', '2028-01-15T00:00Z'],
+    [29, 'UTC', '2027-01-29T00:00Z', '2027-02-28T00:00Z'],
+    [29, 'UTC', '2027-02-28T00:00Z', '2027-03-29T00:00Z'],
+    [30, 'UTC', '2028-01-30T00:00Z', '2028-02-29T00:00Z'],
+    [31, 'UTC', '2028-02-29T00:00Z', '2028-03-31T00:00Z'],
+    [31, 'Asia/Tokyo', '2027-03-30T15:00Z', '2027-04-29T15:00Z'],
+  ])('a month from day %d in %s runs from %s to %s', async (resetDay, timeZone, ...edges) => {
+    const [start, end] = edges.map(Date.parse)
+    const quota = quotaAt(kit.redis, 'key', { limit: 2, window: 'calendar-month', timeZone, resetDay })
+    await quota.consume(start - 1, 2)
+    expect(await quota.consume(start)).toMatchObject({ used: 1, resetMs: end - start })
+    expect(await quota.consume(end - 1, 2)).toMatchObject({ allowed: false, retryAfterMs: 1 })
+    expect(await quota.consume(end, 2)).toMatchObject({ allowed: true, used: 2 })
+  })
+
+  test("follow each client's billing day, also in inspect, and a new day gives nothing back", async () => {
+    const limits = [{ limit: 9 }, { name: 'month', limit: 2, window: 'calendar-month' }]
+    const limiter = kit.middleware({ ...byTenant, limits, resetDay: async (req) => req.query.day })
+    const app = await serveLimiter(limiter)
+    const dayOf = (time) => new Date(time + 60_000).getUTCDate()
+    const answers = await repeat(3, (index) => app.get(`/?day=${[7, 20, 13][index]}`))
+    expect(answers.map(({ status, headers }) => [status, dayOf(headers['x-ratelimit-reset'] * 1000)])).toEqual([
+      [200, 7],
+      [200, 20],
+      [429, 13],
+    ])
+    expect(dayOf(Date.now() + (await limiter.inspect({ month: 'a' }))[0].resetMs)).toBe(13)
+    expect((await app.get('/?day=32')).body.message).toContain('the result of rateLimit() option resetDay')
   })
 
   test('give a true Retry-After beside a limit of another algorithm', async () => {
@@ -60,16 +93,13 @@ describe('plans', () => {
     expect((await app.get('/?window=soon&burst=1')).body.message).toContain('the result of rateLimit() option window')
   })
 
-  test.each(ALGORITHMS.filter((name) => name !== 'sliding-log'))(
-    '%s keeps its count up to 10^12',
-    async (algorithm) => {
-      const [limit, cost] = ['limit', 'cost'].map((name) => (req) => req.query[name])
-      const app = await kit.serve({ ...byTenant, algorithm, window: '1y', limit, cost })
-      await app.get('/?limit=100000&cost=100000')
-      expect((await app.get('/?limit=5000000&cost=1')).body.used).toBeGreaterThan(99_000)
-      expect(await statuses(2, () => app.get('/?limit=1000000000000&cost=600000000000'))).toEqual([200, 429])
-    },
-  )
+  test.each(ALGORITHMS)('%s keeps its count up to 10^12', async (algorithm) => {
+    const [limit, cost] = ['limit', 'cost'].map((name) => (req) => req.query[name])
+    const app = await kit.serve({ ...byTenant, algorithm, window: '1y', limit, cost })
+    await app.get('/?limit=100000&cost=100000')
+    expect((await app.get('/?limit=5000000&cost=1')).body.used).toBeGreaterThan(99_000)
+    expect(await statuses(2, () => app.get('/?limit=1000000000000&cost=600000000000'))).toEqual([200, 429])
+  })
 
   test.each(ALGORITHMS)('under %s, Infinity is unlimited and has no headers', async (algorithm) => {
     const limiter = kit.limiter({ algorithm, limit: ' infinity' })
@@ -134,6 +164,45 @@ describe('inspect and reset', () => {
     for (const key of await kit.redis.keys('*')) expect(await kit.redis.pttl(key)).toBeGreaterThan(0)
   })
 
+  test.each([
+    ['an eviction', () => kit.redis.flushall()],
+    ["the test helper's reset", () => kit.server.reset()],
+  ])("they know a client's plan again after %s", async (_, empty) => {
+    const limiter = kit.middleware({ ...byTenant, limit: () => 2, window: () => '1h' })
+    const app = await serveLimiter(limiter)
+    await app.get('/')
+    await empty()
+    await repeat(2, () => app.get('/'))
+    expect(await limiter.inspect('a')).toMatchObject([{ limit: 2, used: 2 }])
+    await limiter.resetKey('a')
+    expect(await limiter.inspect('a')).toMatchObject([{ limit: 2, used: 0, remaining: 2 }])
+    await app.get('/').expect(200)
+  })
+
+  test('they show the plan of the last request, even if that was denied or unlimited', async () => {
+    const limiter = kit.middleware({ ...byTenant, limit: (req) => req.query.limit, window: (req) => req.query.window })
+    const app = await serveLimiter(limiter)
+    const plans = ['5&window=1h', '6&window=2h', '5&window=1h', '1&window=2h', 'Infinity', '0&window=3h', '5&window=1h']
+    const seen = await repeat(plans.length, async (index) => {
+      await app.get(`/?limit=${plans[index]}`)
+      const [{ limit, used }] = await limiter.inspect('a')
+      return `${used}/${limit}`
+    })
+    expect(seen).toEqual(['1/5', '1/6', '2/5', '1/1', '0/Infinity', '0/0', '3/5'])
+  })
+
+  test("a window that changes with every request does not grow a client's key, or push another limit out", async () => {
+    const limits = [
+      { name: 'month', limit: 500, window: 'calendar-month' },
+      { name: 'odd', limit: 5, window: (req) => HOUR + Number(req.query.n) },
+    ]
+    const limiter = kit.middleware({ ...byTenant, limits })
+    const app = await serveLimiter(limiter)
+    await repeat(100, (n) => app.get(`/?n=${n}`))
+    expect(await kit.redis.strlen((await kit.clientKeys())[0])).toBeLessThan(3000)
+    expect(await limiter.inspect('a')).toMatchObject([{ used: 100 }, { used: 1 }])
+  })
+
   test('a limit without a name is named as in the headers', async () => {
     const limiter = kit.middleware({ name: undefined, limit: 9, window: '15m' })
     const app = await serveLimiter([limiter, (req, res) => res.send(req.rateLimit.name)])
@@ -161,7 +230,7 @@ describe.each([false, 'draft-6', 'draft-7', 'draft-8'])('with the standard heade
         JSON.stringify(withoutTimes(expected)).replace(/3[56]\d\d/g, ''),
       )
     }
-    const [liveKey] = await kit.redis.keys('alone-*')
+    const [liveKey] = await kit.redis.keys('alone-*rq1*')
     expect([await kit.redis.exists(liveKey.slice('alone-'.length)), kit.errors]).toEqual([1, []])
   })
 

@@ -10,7 +10,7 @@ describe.each(ALGORITHMS)('%s', (algorithm) => {
     [1e8, 1e8],
     [1e12, 1e12],
   ])('charges, settles, denies and expires with a window of %d and a block of %s', async (window, blockFor) => {
-    const unit = algorithm === 'sliding-log' ? 1000 : window
+    const unit = window
     const limiter = kit.limiter({ algorithm, limit: 10 * unit, window, blockFor, onOutage: 'deny' })
     const startedAt = Date.now()
     await (await limiter.reserve('ann', 3 * unit)).settle(unit)
@@ -23,7 +23,7 @@ describe.each(ALGORITHMS)('%s', (algorithm) => {
     const denial = await limiter.consume('ann', 10 * unit)
     expect(denial.retryAfterMs).toBeGreaterThan(blockFor ? blockFor - 60_000 : window / 3)
     const keys = await kit.redis.keys('*')
-    expect(keys).toHaveLength(blockFor ? 2 : 1)
+    expect(keys).toHaveLength(2)
     for (const key of keys) expect(await kit.redis.pttl(key)).toBeGreaterThan(window / 3)
     expect(kit.errors).toEqual([])
   })

@@ -87,18 +87,30 @@ describe.each(Object.keys(RUNTIMES))('under %s, the answer waits for', (runtime)
 })
 
 describe('under HTTP/2', () => {
-  test('a client that cancels gets its refund, and keeps its slot until the work ends', async () => {
-    const work = gate()
+  test('a client that cancels before the head stays charged, and keeps its slot until the work ends', async () => {
+    const [work, closed] = [gate(), gate()]
     const limiter = kit.middleware({ ...common, window: '1h', skipFailedRequests: true })
     const slots = concurrencyLimit(kit.options({ ...common, limit: 1 }))
-    const handler = (_req, res) => res.write('a') && work.pass().then(() => res.end())
+    const handler = (_req, res) => res.once('close', closed.pass) && work.pass().then(() => res.end())
     const stream = (await connectHttp2((app) => app.use(limiter, slots, handler))).request({ ':path': '/' })
     await work.reached
     stream.close()
-    await until(async () => !(await limiter.getKey('a')))
+    await closed.reached
+    await limiter.getKey('a')
     expect(await kit.redis.keys('erk:rs1:*')).toHaveLength(1)
     work.open()
     await until(async () => (await kit.redis.keys('erk:rs1:*')).length === 0)
+    expect(await limiter.getKey('a')).toMatchObject({ totalHits: 1 })
+  })
+
+  test('a client that cancels a stream of events frees its slot', async () => {
+    const slots = concurrencyLimit(kit.options({ ...common, limit: 1 }))
+    const stream = (await connectHttp2((app) => app.use(slots, (_req, res) => res.write('a')))).request({
+      ':path': '/',
+    })
+    await once(stream, 'response')
+    stream.close()
+    expect(await until(async () => (await kit.redis.dbsize()) === 0)).toBe(true)
   })
 
   test('a handler that throws in the middle of its answer frees its slot', async () => {

@@ -13,8 +13,8 @@ function createApp({ url, algorithms }) {
       { name: 'user', limit: 40, keyGenerator: (req) => req.query.user },
       { name: 'address', limit: 100 },
     ]
-    app.get(`/one/${algorithm}`, rateLimit({ ...common, algorithm, limit: 100 }), answer)
-    app.get(`/two/${algorithm}`, rateLimit({ ...common, algorithm, limits }), answer)
+    app.get(`/one/${algorithm}`, rateLimit({ ...common, name: 'one', algorithm, limit: 100 }), answer)
+    app.get(`/two/${algorithm}`, rateLimit({ ...common, name: 'two', algorithm, limits }), answer)
   }
   return app
 }

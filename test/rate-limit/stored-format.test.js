@@ -6,93 +6,91 @@ const kit = useLimiters()
 const TIME = 1_800_000_000_000
 const bytes = (hex) => Buffer.from(hex.replaceAll(' ', ''), 'hex')
 
-/** Under 10 a minute: 4 were spent at TIME and 3 at TIME + 61 s. Then what is in use at TIME + 70 s. */
+/** A section: its label, its expiry, the size of its state or ffff for the last, and the state. */
+const section = (label, hex) => Buffer.concat([Buffer.from(`\n${label}\n`), bytes(hex)])
+
+/** Under 10 a minute: 4 were spent at TIME, 2 at TIME + 40 s and 3 at TIME + 61 s. Then what is in use at TIME + 70 s. */
 const FIXTURES = [
-  ['fixed-window', bytes('0080e4d385317a42 0000000000000840'), 3],
-  ['sliding-log', ['1800000061000', '1800000061000', '1800000061000'], 3],
-  ['sliding-counter', bytes('0000a6d385317a42 0000000000000840 0000000000001040'), 6],
-  ['token-bucket', bytes('0080e4d385317a42 0000000000f90541 0000000000002440 0080e4d385317a42'), 2],
+  ['fixed-window', section('\tfixed 60000\t\t', '00808ae285317a42 ffff 0080e4d385317a42 0000000000000840'), 3],
+  [
+    'sliding-log',
+    section(
+      '\tlog 60000\t\t',
+      '0000bde485317a42 ffff 000000c585317a42 0004 c0b80202 0000000000001440 0080e4d385317a42 0000000000000840 0200',
+    ),
+    5,
+  ],
+  [
+    'sliding-counter',
+    section('\tcounter 60000\t\t', '0000f2f085317a42 ffff 0000a6d385317a42 0000000000000840 0000000000001840'),
+    7,
+  ],
+  [
+    'token-bucket',
+    section(
+      '\tbucket 60000\t\t',
+      '00809cdf85317a42 ffff 0080e4d385317a42 0000000000000000 0000000000002440 0080e4d385317a42 0000000000000840',
+    ),
+    2,
+  ],
 ]
 
 test.each(FIXTURES)('%s opens and writes its fixture', async (algorithm, fixture, used) => {
   const [opened, written] = ['old', 'new'].map((key) =>
     quotaAt(kit.redis, key, { algorithm, limit: 10, window: 60_000 }),
   )
-  const isList = Array.isArray(fixture)
-  await (isList ? kit.redis.rpush('old', ...fixture) : kit.redis.set('old', fixture))
-  expect(await opened.peek(TIME + 70_000)).toMatchObject({ used, corrupt: 0 })
-
   await written.consume(TIME, 4)
+  await written.consume(TIME + 40_000, 2)
   await written.consume(TIME + 61_000, 3)
-  expect(await (isList ? kit.redis.lrange('new', 0, -1) : kit.redis.getBuffer('new'))).toEqual(fixture)
-})
+  expect((await kit.redis.getBuffer('new')).toString('hex')).toBe(fixture.toString('hex'))
 
-test('keys keep their names', async () => {
-  const limits = [{ name: 'email', limit: 1 }, { limit: 2 }]
-  for (const algorithm of ALGORITHMS) await kit.limiter({ name: 'api', algorithm, limit: 1 }).consume('a')
-  await kit.limiter({ name: 'api', limits }).consume('a')
-  await createLimiter({ redis: kit.redis, timeout: '10s', limit: 3 }).consume('a')
-  expect((await kit.redis.keys('*')).sort()).toEqual([
-    'erk:rc1:{api}{60000/email}{a}',
-    'erk:rc1:{api}{60000=2}{a}',
-    'erk:rc1:{a}{60000/api}',
-    'erk:rc1:{a}{60000/rc1/60000/3/1}',
-    'erk:rf1:{a}{60000/api}',
-    'erk:rl1:{a}{60000/api}',
-    'erk:rt1:{a}{60000/api}',
-  ])
-})
-
-test('a token bucket that lacks too many parts for one number opens and writes its fixture', async () => {
-  const fixture = bytes('000000c585317a42 0000000000000000 000000a2941a6d42 000000c585317a42 000000a2941a5d42')
-  const [opened, written] = ['old', 'new'].map((key) =>
-    quotaAt(kit.redis, key, { algorithm: 'token-bucket', limit: 1e12, window: 1e9 }),
-  )
   await kit.redis.set('old', fixture)
-  await written.consume(TIME, 5e11)
-  expect(await kit.redis.getBuffer('new')).toEqual(fixture)
-  expect(await opened.peek(TIME + 1)).toMatchObject({ used: 5e11 - 1000, corrupt: 0 })
+  expect(await opened.peek(TIME + 70_000)).toMatchObject({ used, corrupt: 0 })
 })
 
-test('calendar windows, dry runs, plans, sole limits and slots keep their names and values', async () => {
-  await kit.limiter({ name: 'api', limit: 1, window: 'calendar-day', timeZone: 'Europe/Paris' }).consume('a')
+test('keys and labels keep their names', async () => {
+  const limits = [
+    { name: 'e\tmail', limit: 1 },
+    { limit: 2 },
+    { limit: 3, window: 'calendar-week', timeZone: 'Europe/Paris' },
+  ]
+  const limiter = kit.limiter({ name: 'api', limits })
+  await limiter.consume('a')
+  await limiter.block({ 'e\tmail': 'é' }, '1h')
+  await createLimiter({ redis: kit.redis, timeout: '10s', limit: 3 }).consume('a')
   await (await kit.serve({ name: 'api', keyGenerator: () => 'a', dryRun: true, limit: () => 7 })).get('/')
-  await kit.limiter({ name: 'sole', limits: [{ name: 'email', limit: 1 }] }).consume('a')
   const members = await createSemaphore(kit.options({ name: 'jobs', limit: 1 })).run('a', () =>
     kit.redis.zrange('erk:rs1:{a}{jobs}', 0, -1),
   )
   expect(members).toEqual([expect.stringMatching(/^h[\w-]{16}$/)])
-  expect((await kit.redis.keys('*')).sort()).toEqual([
-    'erk:rc1:{a}{60000/api (dry run)}',
-    'erk:rc1:{a}{60000/sole}',
-    'erk:rf1:{a}{calendar-day@europe/paris/api}',
-    'erk:ro1:{sole}',
-    'erk:rp1:{a}{api (dry run)}{api}',
-  ])
-  expect(await kit.redis.get('erk:ro1:{sole}')).toBe('/email')
-  expect(await kit.redis.hgetall('erk:rp1:{a}{api (dry run)}{api}')).toEqual({ last: '60000 7 7', 60000: '60000 7 7' })
+
+  const labelsOf = async (key) => (await kit.redis.get(key)).match(/(?<=\n)[ -~]*\t[ -~]+\t[ -~]*\t.*(?=\n)/g)
+  const stored = await Promise.all((await kit.clientKeys()).map(async (key) => [key, await labelsOf(key)]))
+  expect(Object.fromEntries(stored)).toEqual({
+    'erk:rq1:{a}{api}': [
+      '/e\\tmail\tlog 60000\t\t',
+      '=rc1/60000/2\tlog 60000\t\t',
+      '=rf1/calendar-week@europe/paris/3\tfixed calendar-week@europe/paris\t\t',
+    ],
+    'erk:rq1:{#Y-PIB_k_ZpomJfN-5nNybDbvPpm2t9sCyRC-JQh-D5w}{api}': ['/e\\tmail\tblock\t\té'],
+    'erk:rq1:{a}{rc1/60000/3/1}': ['\tlog 60000\t\t'],
+    'erk:rq1:{a}{api (dry run)}': ['\tlog 60000\t7 7 1\t'],
+  })
+  expect(await kit.redis.hget('erk:rd1:{limiters}', 'api (dry run)')).toMatch(
+    /^\d+ \d+ {"hashTag":"first","limits":\[{"name":"api","limit":"per request","subnet":"any","isListed":false}]}$/,
+  )
 })
 
-test('the plans of a client open, for inspect and for a reset under each window', async () => {
-  const plans = { last: '3600000 7 9', 3600000: '3600000 7 9', 'calendar-day@utc': 'calendar-day@utc 5 5' }
-  await kit.redis.hset('erk:rp1:{a}{api}{api}', plans)
+test('a block and the terms of a plan open', async () => {
+  const farFuture = '00008024f25ea042'
+  const sections = [
+    section('\tblock\t\t', `${farFuture} 0000`),
+    section('\tbucket 3600000\t7 9 1\t', `${farFuture} ffff`),
+  ]
+  await kit.redis.set('erk:rq1:{a}{api}', Buffer.concat(sections))
   const functions = { limit: () => 1, window: () => '1s', burst: () => 1 }
-  const middleware = kit.middleware({ name: 'api', algorithm: 'token-bucket', ...functions })
-  expect(await middleware.inspect('a')).toMatchObject([{ limit: 9, remaining: 9 }])
-
-  await kit.redis.mset('erk:rt1:{a}{3600000/api}', 'a count', 'erk:rf1:{a}{calendar-day@utc/api}', 'a count')
-  await middleware.resetKey('a')
-  expect(await kit.redis.keys('*')).toEqual(['erk:rp1:{a}{api}{api}'])
-})
-
-test.each([
-  ['/email', [0, 1, 0]],
-  ['=7', [0, 0, 1]],
-])('the record that the sole limit was %s opens, and gives that limit the count', async (id, used) => {
-  await kit.limiter({ name: 'api', limit: 5 }).consume('a')
-  await kit.redis.set('erk:ro1:{api}', id)
-  const limits = [{ name: 'ip', limit: 5 }, { name: 'email', limit: 5 }, { limit: 7 }]
-  expect((await kit.limiter({ name: 'api', limits }).inspect('a')).map((status) => status.used)).toEqual(used)
+  const [status] = await kit.middleware({ name: 'api', algorithm: 'token-bucket', ...functions }).inspect('a')
+  expect([status.limit, status.blockedMs > 1e12, kit.errors]).toEqual([9, true, []])
 })
 
 test('the slots of a key open with their holders and waiters, and a new waiter is written behind them', async () => {
@@ -112,31 +110,30 @@ test('the slots of a key open with their holders and waiters, and a new waiter i
   expect(await waiting).toBe('ran')
 })
 
-test('a block is a key that has not expired', async () => {
-  await kit.redis.set('erk:rb1:{a}{60000/api}', '1', 'PX', 3_600_000)
-  expect((await kit.limiter({ name: 'api', limit: 1, blockFor: '1h' }).consume('a')).allowed).toBe(false)
-})
+describe.each(FIXTURES)('%s', (algorithm, fixture) => {
+  const consumeFrom = async (damaged) => {
+    await kit.redis.set('key', damaged)
+    return quotaAt(kit.redis, 'key', { algorithm, limit: 10, window: 60_000 }).consume(TIME + 70_000)
+  }
 
-describe.each(FIXTURES.filter(([, fixture]) => Buffer.isBuffer(fixture)))('%s', (algorithm, fixture) => {
   test.each([-1, 0.5, 1e300, Infinity, Number.NaN])('reports %d in any one field, and starts again', async (damage) => {
-    for (let offset = 0; offset < fixture.length; offset += 8) {
+    const [first, end] =
+      algorithm === 'sliding-log'
+        ? [fixture.length - 26, fixture.length - 2]
+        : [fixture.indexOf('\n', 1) + 11, fixture.length]
+    for (let offset = first; offset < end; offset += 8) {
       const damaged = Buffer.from(fixture)
       damaged.writeDoubleLE(damage, offset)
-      await kit.redis.set('key', damaged)
-      const quota = quotaAt(kit.redis, 'key', { algorithm, limit: 10, window: 60_000 })
-      expect(await quota.consume(TIME + 70_000)).toMatchObject({ used: 1, corrupt: 1 })
+      expect(await consumeFrom(damaged)).toMatchObject({ used: 1, corrupt: 1 })
     }
   })
-})
 
-test.each([`${TIME}.5`, '-1', '1e300', 'inf', 'nan'])(
-  'a log reports %s as a time, and starts again',
-  async (damage) => {
-    await kit.redis.rpush('key', damage)
-    const quota = quotaAt(kit.redis, 'key', { algorithm: 'sliding-log', limit: 10, window: 60_000 })
-    expect(await quota.consume(TIME + 1)).toMatchObject({ used: 1, corrupt: 1 })
-  },
-)
+  test('answers, wherever its value is cut or a byte of it is changed', async () => {
+    for (let at = 1; at < fixture.length; at++)
+      for (const damaged of [fixture.subarray(0, at), Buffer.from(fixture).fill(0xff, at, at + 1)])
+        expect((await consumeFrom(damaged)).used).toBeGreaterThanOrEqual(1)
+  })
+})
 
 describe.each(ALGORITHMS)('%s', (algorithm) => {
   test.each([
@@ -148,7 +145,7 @@ describe.each(ALGORITHMS)('%s', (algorithm) => {
   ])('reports and replaces %s', async (_, corrupt) => {
     const limiter = kit.limiter({ algorithm, limit: 5, window: '1h' })
     await limiter.consume('a')
-    const key = await kit.redis.randomkey()
+    const key = (await kit.clientKeys())[0]
     await kit.redis.del(key)
     await corrupt(key)
     await limiter.consume('a')

@@ -1,20 +1,25 @@
+const { randomUUID } = require('node:crypto')
 const theirs = require('express-rate-limit')
 const ours = require('express-redis-kit/rate-limit')
 const { repeat, serveLimiter, statuses, until, useLimiters } = require('../support')
 
 const kit = useLimiters()
+const NAMES = { 86400000: '1-in-1day', 172800000: '1-in-2days' }
 const CLIENT = '127.0.0.1'
 
 const both = (options) => [
   theirs.rateLimit({ validate: false, ...options }),
-  ours.rateLimit(kit.options({ name: undefined, algorithm: 'fixed-window', ...options })),
+  // A day or more needs a name, which is also the limit's name in the headers.
+  ours.rateLimit(
+    kit.options({ name: NAMES[options.windowMs], prefix: `${randomUUID()}:`, algorithm: 'fixed-window', ...options }),
+  ),
 ]
 
 /** What a client sees. The fields of draft 8 lose their optional spaces and the key's hash, which the kit omits. */
 function seen({ status, text, headers }) {
   const relevant = Object.entries(headers).filter(([name]) => /ratelimit|retry-after|content-type/.test(name))
   const plain = relevant.map(([name, value]) => [name, value.replace(/; pk=:.*?:/g, '').replaceAll('; ', ';')])
-  return { status, text: text.replace(/"resetTime":".*?Z"/, 'resetTime'), ...Object.fromEntries(plain) }
+  return { status, text: text.replace(/"resetTime":".*?Z"|,"name":".*?"/g, ''), ...Object.fromEntries(plain) }
 }
 
 /** Times in seconds may differ by the few that pass during a test. */

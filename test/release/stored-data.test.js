@@ -163,7 +163,7 @@ describe.each(
 
     test("go on for a client's address, also in a limiter without a name", async () => {
       const [before, app] = await Promise.all(
-        both({ name: undefined, limit: 3 }, 'rateLimit').map((one) => serveLimiter(one)),
+        both({ name: undefined, limit: 3, window: '23h' }, 'rateLimit').map((one) => serveLimiter(one)),
       )
       for (const address of ['192.0.2.1', '2001:db8::1']) {
         await before.get('/').set('X-Forwarded-For', address)
@@ -183,6 +183,35 @@ describe.each(
       await (await serveLimiter(before)).get('/')
       await expectStored('rp1')
       expect(await limiter.inspect('ann')).toMatchObject([{ limit: 7, used: 1, remaining: 6 }])
+    })
+  })
+
+  describe('counts of the default algorithm', () => {
+    const limits = [
+      { name: 'user', limit: 10, blockFor: '1h' },
+      { name: 'team', limit: 20 },
+    ]
+
+    test.each([
+      ['without a name', { limit: 10, window: '1h' }, 'ann'],
+      ['with a name', { name: 'api', limit: 10, window: '100d' }, 'ann'],
+      ['with one key for several limits', { name: 'api', limits, window: '100d' }, 'ann'],
+      ['with a key for each limit', { name: 'api', limits, window: '100d' }, { user: 'ann', team: 'red' }],
+    ])('go on exactly, and their old keys go: %s', async (_, options, keys) => {
+      await old.make('createLimiter', options).consume(keys, 4)
+      await expectStored('rc1')
+      const limiter = now.make('createLimiter', options)
+      expect((await times(12, () => limiter.consume(keys))).filter(({ allowed }) => allowed)).toHaveLength(6)
+      await limiter.reset(keys)
+      expect((await limiter.consume(keys)).remaining).toBe(9)
+    })
+
+    test('go on under the name that the refusal of an unnamed quota gives, with a lower limit too', async () => {
+      const options = { limit: 10, window: '30d' }
+      await old.make('createLimiter', options).consume('ann', 7)
+      const { message } = await (async () => now.make('createLimiter', options))().catch((error) => error)
+      const [, name] = /name: '(.+)'/.exec(message)
+      expect((await now.make('createLimiter', { ...options, name, limit: 8 }).consume('ann')).remaining).toBe(0)
     })
   })
 

@@ -8,7 +8,9 @@ const { reportingTo, useRedis } = require('./world')
 
 /** Serves `middleware` behind one trusted proxy. A request gets its `req.rateLimit`, under the status in `?status`. */
 async function serveLimiter(middleware, { trustProxy = 1 } = {}) {
-  const app = express().set('trust proxy', trustProxy).use(express.json(), middleware)
+  const app = express()
+  if (trustProxy !== 'unset') app.set('trust proxy', trustProxy)
+  app.use(express.json(), middleware)
   app.use((req, res) => res.status(Number(req.query.status ?? 200)).json(req.rateLimit ?? null))
   return request(await listen(app.use(answerError)))
 }
@@ -19,6 +21,8 @@ function useLimiters() {
     options: (more) => ({ redis: world.redis, name: randomUUID(), ...reportingTo(world), ...more }),
     limiter: (options) => createLimiter(world.options(options)),
     middleware: (options) => rateLimit(world.options(options)),
+    /** The keys of the limiters' clients. */
+    clientKeys: () => world.redis.keys('*rq1:*'),
     serve: (options, app) => serveLimiter(world.middleware(options), app),
   })
   beforeEach(() => world.server.reset())

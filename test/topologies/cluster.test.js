@@ -63,7 +63,13 @@ describe('three masters', () => {
     await answers[0]
 
     const keys = await Promise.all(cluster.masters.map(({ admin }) => admin.keys('*')))
-    for (const slot of new Set(keys.flat().map((key) => slotOf(key)))) {
+    // No request waits for the limiters' definitions.
+    for (const slot of new Set(
+      keys
+        .flat()
+        .filter((key) => !key.includes('rd1:'))
+        .map((key) => slotOf(key)),
+    )) {
       const from = await until(async () => {
         const owners = await Promise.all(cluster.nodes.map((node) => ownerOf(slot, [node, ...cluster.nodes])))
         return new Set(owners).size === 1 && owners[0]

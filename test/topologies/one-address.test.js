@@ -8,7 +8,7 @@ const { expectEveryPartToWork, expectPromisesUnderLoad, signIn, twoInstances, wh
 const { startLastTagProxy } = require('./last-tag-proxy')
 const { NO_HANDSHAKE, startOneNodeCluster, startShardedTwemproxy, startShards, withProgram } = require('./stand-ins')
 
-const KINDS = ['s1', 'u1', 'rl1', 'c1']
+const KINDS = ['s1', 'u1', 'rq1', 'c1']
 const secret = 'a secret that only the tests know'
 
 async function expectEverything(instances) {

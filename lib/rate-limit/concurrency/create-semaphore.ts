@@ -1,8 +1,7 @@
 import { KitError } from '../../shared/errors'
 import { callable } from '../../shared/validate'
 import { parseKey } from '../client-key'
-import { outageError } from '../denial'
-import { CREATE_SEMAPHORE, parseSemaphoreOptions } from './options'
+import { CREATE_SEMAPHORE, parseSemaphoreOptions } from '../options'
 import { Slots } from './slots'
 import type { Semaphore, SemaphoreOptions } from './types'
 
@@ -11,24 +10,23 @@ import type { Semaphore, SemaphoreOptions } from './types'
  *
  * @example
  * const exports = createSemaphore({ redis, name: 'exports', limit: 2, wait: '1m' })
- * await exports.run(tenantId, () => buildExport())
+ * await exports.run(tenantId, (signal) => buildExport({ signal }))
  */
 export function createSemaphore(options: SemaphoreOptions): Semaphore {
   const settings = parseSemaphoreOptions(options)
   const slots = new Slots(CREATE_SEMAPHORE, settings)
-  slots.origin.reportIfInHandler(slots.redis.report)
 
   return {
     async run(key, work) {
       callable(work, `${CREATE_SEMAPHORE} work`)
       const slot = await slots.acquire(parseKey(key, `${CREATE_SEMAPHORE} key`), settings.limit)
-      if (slot.status === 'outage') throw outageError(slot.error)
+      if (slot.status === 'outage') throw slot.error
       if (slot.status === 'refused') {
         const message = `${CREATE_SEMAPHORE} has no free slot for this key. Try again later, or raise wait or maxQueue`
         throw new KitError('ERK_NO_SLOT', message, { status: 429 })
       }
       try {
-        return await work()
+        return await work(slot.lost.signal)
       } finally {
         await slot.release()
       }

@@ -1,13 +1,16 @@
+import { Socket } from 'node:net'
 import type { NextFunction, Request, RequestHandler, Response } from 'express'
-import { getHttp2Stream, isDisconnected } from '../../http/runtime'
+import { addHooks } from '../../http/gate'
+import { isDisconnected, prepareRequest } from '../../http/runtime'
+import { resolveOption, sendMessage, toRequestError } from '../answer'
 import { keyFromAddress, keyFromGenerator } from '../client-key'
-import { outageError, sendMessage } from '../denial'
-import { createMiddleware, type Outcome, resolveOption } from '../request-handler'
-import { beforeEnd, onClose } from '../response-end'
+import { CONCURRENCY_LIMIT, parseConcurrencyOptions } from '../options'
 import { Validator } from '../validations'
-import { CONCURRENCY_LIMIT, parseConcurrencyOptions } from './options'
 import { Slots } from './slots'
 import type { ConcurrencyLimitOptions } from './types'
+
+/** nginx's status for a request whose client has left. Only earlier middleware sees it. */
+const CLIENT_CLOSED_REQUEST = 499
 
 /**
  * Limits how many of a client's requests run at once, across all processes.
@@ -19,11 +22,11 @@ export function concurrencyLimit(options: ConcurrencyLimitOptions): RequestHandl
   const settings = parseConcurrencyOptions(options)
   const { skip, keyGenerator, handler } = settings
   const slots = new Slots(CONCURRENCY_LIMIT, settings)
-  const validator = new Validator(CONCURRENCY_LIMIT, settings.validate, slots.redis.report, slots.origin)
+  const validator = new Validator(CONCURRENCY_LIMIT, settings.validate, slots.redis.report)
 
-  async function handleRequest(req: Request, res: Response, next: NextFunction): Promise<Outcome> {
-    validator.checkCreatedInHandler()
-    if (skip && (await skip(req, res))) return 'pass'
+  /** Resolves with whether the request goes on. If not, it has been answered. */
+  async function admit(req: Request, res: Response, next: NextFunction): Promise<boolean> {
+    if (skip && (await skip(req, res))) return true
     const clientKey =
       (keyGenerator && keyFromGenerator(req, await keyGenerator(req, res), validator)) ??
       keyFromAddress(req, await resolveOption(settings.ipv6Subnet, req, res), validator)
@@ -32,47 +35,54 @@ export function concurrencyLimit(options: ConcurrencyLimitOptions): RequestHandl
     // Other middleware may answer while the request waits, as one with a timeout does.
     const isOver = () => isDisconnected(res) || res.writableEnded
     const slot = await slots.acquire(clientKey, limit, isOver)
-    if (slot.status === 'outage') throw outageError(slot.error)
+    if (slot.status === 'outage') throw slot.error
     if (isOver()) {
+      // Earlier middleware may hold a slot or a charge until the response ends.
+      if (!res.writableEnded) res.status(CLIENT_CLOSED_REQUEST).end()
       if (slot.status === 'acquired') await slot.release()
-      return 'stop'
+      return false
     }
     if (slot.status === 'acquired') {
       releaseWhenWorkEnds(req, res, slot.release)
-      return 'pass'
+      return true
     }
     // Nobody knows when a slot will be free, so this is the shortest wait that the header can say.
     if (limit > 0 && !res.headersSent) res.setHeader('Retry-After', '1')
     await (handler ? handler(req, res, next) : sendMessage(req, res, settings))
-    return 'stop'
+    return false
   }
 
-  return createMiddleware(CONCURRENCY_LIMIT, handleRequest)
+  return function middleware(req, res, next) {
+    prepareRequest(req, res)
+    return admit(req, res, next).then(
+      (passes) => void (passes && next()),
+      (error) => next(toRequestError(CONCURRENCY_LIMIT, error)),
+    )
+  }
 }
 
-/** A handler goes on after its client has left, so a closed connection alone does not end the work. */
-function releaseWhenWorkEnds(req: Request, res: Response, release: () => Promise<void>): void {
-  beforeEnd(res, release)
+/**
+ * A handler that has not begun its answer goes on after its client has left, so it keeps its slot until it ends the
+ * response. One that has begun is streaming, and stops with the connection: it may never end the response.
+ */
+function releaseWhenWorkEnds({ socket }: Request, res: Response, release: () => Promise<void>): void {
+  let hasBegun = res.headersSent
+  const begin = () => {
+    hasBegun = true
+    if (isDisconnected(res)) void release()
+  }
+  addHooks(res, { onHead: begin, beforeEnd: release })
+  res.once('pipe', begin)
+  res.once('close', () => void ((hasBegun || res.headersSent || isClosedByApp(socket)) && release()))
 
   const destroy = res.destroy.bind(res)
   res.destroy = (error) => {
     void release()
     return destroy(error)
   }
-
-  // A stream that is piped to the response stops when the connection closes, and never ends the response.
-  let pipes = 0
-  res.on('pipe', () => (isDisconnected(res) ? void release() : pipes++))
-  res.on('unpipe', () => isDisconnected(res) || pipes--)
-  onClose(res, () => void (pipes > 0 && release()))
-  onClosedByApp(req, res, () => void (res.headersSent && release()))
 }
 
-/** Express closes the connection, and never ends the response, if a handler fails after it has begun its answer. */
-function onClosedByApp({ socket }: Request, res: Response, listener: () => void): void {
-  const stream = getHttp2Stream(res)
-  // A stream that the client resets is aborted before it is destroyed.
-  if (stream) stream.once('aborted', () => stream.destroyed && stream.rstCode === 0 && listener())
-  // A client that leaves ends or resets the socket. A socket with a timeout may close while the handler still runs.
-  else onClose(res, () => void (socket.readableEnded || socket.errored || socket.timeout || listener()))
+/** A client that leaves ends or resets the socket, and one with a timeout may close while the handler still runs. */
+function isClosedByApp(socket: unknown): boolean {
+  return socket instanceof Socket && socket.destroyed && !(socket.readableEnded || socket.errored || socket.timeout)
 }

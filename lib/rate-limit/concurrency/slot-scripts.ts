@@ -5,9 +5,6 @@ export const SLOTS_KIND = 'rs1'
 /** A slot or a place in the queue lasts this long unless it is renewed, so a process that dies soon gives them up. */
 export const LEASE_MS = 5000
 
-export const ACQUIRED = -1
-export const REFUSED = -2
-
 /**
  * One sorted set holds a key's slots and its queue, so that every call has one key. Each kind of member has its own range
  * of scores, by which Redis counts and expires it:
@@ -20,15 +17,16 @@ const setup = `local WAITING, QUEUED, leaseMs = 2 ^ 48, 2 ^ 49, ${LEASE_MS}`
 /**
  * Takes a slot if one is free for the caller after those ahead of it. Otherwise joins the queue, or stays in it.
  * KEYS: the set. ARGV: the caller's id, the limit, the most callers that may wait.
- * Returns `ACQUIRED`, `REFUSED` or the number of callers ahead.
+ * Returns the caller's place: the number of callers ahead, or -1 - the number of slots that are still free if it got one.
+ * Returns nothing if the queue is full.
  */
-export const acquireScript = defineScript<number>(
+export const acquireScript = defineScript<number | null>(
   `
   local key, id, limit, maxQueue = KEYS[1], ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
   local holder, waiter, place = 'h' .. id, 'w' .. id, 'q' .. id
   local function count(from, below) return redis.call('ZCOUNT', key, int(from), '(' .. int(below)) end
   -- A call that is sent again after a lost reply finds its slot.
-  if tonumber(redis.call('ZSCORE', key, holder) or '0') > now() then return ${ACQUIRED} end
+  if tonumber(redis.call('ZSCORE', key, holder) or '0') > now() then return -1 end
 
   -- The caller is added before the dead are removed, so that the set is never empty, which would delete its key.
   redis.call('ZADD', key, int(WAITING + now() + leaseMs), waiter)
@@ -51,7 +49,7 @@ export const acquireScript = defineScript<number>(
     return ahead
   end
   redis.call('ZREM', key, waiter, place)
-  return ahead < 0 and ${ACQUIRED} or ${REFUSED}`,
+  return ahead < 0 and ahead`,
   { setup, idempotent: true },
 )
 

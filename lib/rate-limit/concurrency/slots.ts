@@ -1,60 +1,53 @@
 import { randomBytes } from 'node:crypto'
+import { closedError } from '../../redis/errors'
 import { ScopedClient } from '../../redis/scoped-client'
 import { KitError } from '../../shared/errors'
 import { getOrAdd } from '../../shared/maps'
 import { clearInterval, clearTimeout, performance, setInterval, setTimeout } from '../../shared/timers'
 import { traced } from '../../shared/tracing'
-import { generateName } from '../core/names'
-import { Origin } from '../core/origin'
-import type { SlotSettings } from './options'
-import { ACQUIRED, acquireScript, LEASE_MS, REFUSED, releaseScript, renewScript, SLOTS_KIND } from './slot-scripts'
+import { outageError } from '../answer'
+import { getNamesakes, type Namesakes, reserveName, takeNumber } from '../names'
+import type { SlotSettings } from '../options'
+import { acquireScript, LEASE_MS, releaseScript, renewScript, SLOTS_KIND } from './slot-scripts'
 
 const RENEW_INTERVAL_MS = LEASE_MS / 5
-/** A waiter asks again after this long for each caller ahead of it, so a long queue does not flood Redis. */
-const POLL_STEP_MS = 20
-const MAX_POLL_INTERVAL_MS = 250
+/** The longest that a waiter pauses for each caller ahead of it, and in all. */
+const MAX_PAUSE_PER_CALLER_MS = 20
+const MAX_PAUSE_MS = 250
 
 type Acquisition =
-  /** `release` may be called more than once, and never rejects. */
-  | { status: 'acquired'; release(): Promise<void> }
+  /** `release` may be called more than once, and never rejects. `lost` is aborted if another may have got the slot. */
+  | { status: 'acquired'; release(): Promise<void>; lost: AbortController }
   /** No slot came free in time, the queue is full, or the caller gave up. */
   | { status: 'refused' }
-  /** Redis failed and `onOutage` is `'deny'`. */
+  /** Redis failed and `onOutage` is `'deny'`, or the app has closed the client. */
   | { status: 'outage'; error: KitError }
-
-/** The result of asking once. `ahead` is the number of callers before this one in the queue. */
-type Attempt =
-  { status: 'acquired' } | { status: 'queued'; ahead: number } | Exclude<Acquisition, { status: 'acquired' }>
 
 /** One caller of `acquire`. */
 interface Ticket {
   key: string
   id: string
+  /** This process's holders and waiters for the key, each in their order of arrival. */
+  local: { holders: Set<Ticket>; waiters: Set<Ticket> }
+  lost: AbortController
   /** Whether Redis may have it as a holder or a waiter. */
   isInRedis: boolean
-  /** Whether Redis knows that it holds a slot. */
-  hasLease: boolean
+  /** When it sent the call that last gave it a lease. Undefined if Redis does not know that it holds a slot. */
+  leasedAt?: number
   /** Ends its pause between two attempts. */
   wake?: () => void
-  /** Takes back what `Origin.admit` counted for it. */
-  onLeave?: () => void
-}
-
-/** This process's holders and waiters for one key, each in their order of arrival. */
-interface LocalSlots {
-  holders: Set<Ticket>
-  waiters: Set<Ticket>
+  stopListening?: () => void
 }
 
 /** For each Redis client, by Redis key. So limits with one name share these, as they share the slots in Redis. */
-const localSlotsByClient = new WeakMap<object, Map<string, LocalSlots>>()
+const localSlotsByClient = new WeakMap<object, Map<string, Ticket['local']>>()
 
 /** The semaphore behind both `concurrencyLimit()` and `createSemaphore()`. */
 export class Slots {
   readonly redis: ScopedClient
-  readonly origin: Origin
   readonly #name: string
-  readonly #local: Map<string, LocalSlots>
+  readonly #namesakes: Namesakes | undefined
+  readonly #local: Map<string, Ticket['local']>
 
   constructor(
     readonly apiName: string,
@@ -62,128 +55,186 @@ export class Slots {
   ) {
     const { redis, name, limit } = settings
     this.redis = new ScopedClient(settings)
-    const description = `${SLOTS_KIND}/${typeof limit === 'function' ? 'any' : limit}`
-    this.#name = name ?? generateName(this.redis.prefix, description)
-    this.origin = new Origin(apiName, redis, name ? undefined : this.redis.prefix + description)
     this.#local = getOrAdd(localSlotsByClient, redis, () => new Map())
+    if (name) {
+      this.#name = name
+      reserveName(this.redis.prefix, name)
+    } else {
+      const description = `${SLOTS_KIND}/${typeof limit === 'function' ? 'any' : limit}`
+      this.#namesakes = getNamesakes(this.redis.prefix, description)
+      this.#name = `${description}/${takeNumber(this.#namesakes)}`
+    }
   }
 
-  /** Waits up to `wait` for a slot, and stops early once `hasGivenUp` says so. Rejects only if `Origin.admit` throws. */
+  /** Waits up to `wait` for a slot, and stops early once `hasGivenUp` says so. Never rejects. */
   @traced('concurrency.acquire', ({ status }: Acquisition) => status)
   async acquire(clientKey: string, limit: number, hasGivenUp = () => false): Promise<Acquisition> {
-    if (limit === Infinity) return { status: 'acquired', release: async () => {} }
+    if (this.#namesakes) this.#namesakes.isInUse = true
+    if (this.redis.closed) return { status: 'outage', error: outageError(closedError()) }
+    if (limit === Infinity) return { status: 'acquired', release: async () => {}, lost: new AbortController() }
     if (limit === 0) return { status: 'refused' }
-    const key = this.redis.key(SLOTS_KIND, clientKey, this.#name)
-    const ticket: Ticket = { key, id: randomBytes(12).toString('base64url'), isInRedis: false, hasLease: false }
-    if (this.origin.isInDoubt)
-      ticket.onLeave = this.origin.admit([{ key: clientKey, cost: 1, limit, windowMs: Infinity }])
-    const local = getOrAdd(this.#local, key, () => ({ holders: new Set<Ticket>(), waiters: new Set<Ticket>() }))
-    local.waiters.add(ticket)
 
+    const ticket = this.#enter(this.redis.key(SLOTS_KIND, clientKey, this.#name))
     const deadline = performance.now() + this.settings.wait
-    for (;;) {
-      const attempt = await this.#attempt(ticket, limit, local)
-      if (attempt.status === 'acquired') return { status: 'acquired', release: this.#hold(ticket, local) }
-      const leftMs = deadline - performance.now()
-      if (attempt.status === 'queued' && leftMs > 0) {
-        await pause(ticket, Math.min(leftMs, POLL_STEP_MS * (attempt.ahead + 1), MAX_POLL_INTERVAL_MS))
-        if (!hasGivenUp()) continue
+    let [lastPlace, movedAt] = [Infinity, 0]
+    try {
+      for (;;) {
+        const place = await this.#ask(ticket, limit)
+        if (place !== null && place < 0) return this.#hold(ticket, -place - 1)
+        const now = performance.now()
+        if (place === null || now >= deadline) break
+        if (place !== lastPlace) [lastPlace, movedAt] = [place, now]
+        await pause(ticket, Math.min(deadline - now, choosePause(ticket, place, limit, now - movedAt)))
+        if (hasGivenUp()) break
       }
-      await this.#leave(ticket, local)
-      return attempt.status === 'outage' ? attempt : { status: 'refused' }
+    } catch (error) {
+      await this.#leave(ticket)
+      return { status: 'outage', error: outageError(error as KitError) }
     }
+    await this.#leave(ticket)
+    return { status: 'refused' }
   }
 
-  async #attempt(ticket: Ticket, limit: number, local: LocalSlots): Promise<Attempt> {
+  #enter(key: string): Ticket {
+    const local = getOrAdd(this.#local, key, () => ({ holders: new Set<Ticket>(), waiters: new Set<Ticket>() }))
+    const id = randomBytes(12).toString('base64url')
+    const ticket: Ticket = { key, id, local, lost: new AbortController(), isInRedis: false }
+    local.waiters.add(ticket)
+    ticket.stopListening = this.redis.onClose(() => {
+      this.#withdraw(ticket)
+      ticket.lost.abort(this.#lostError('was given up, since the Redis client was closed'))
+      ticket.wake?.()
+    })
+    return ticket
+  }
+
+  /** Asks once. Resolves as `acquireScript` does, by the outage policy if Redis fails. */
+  async #ask(ticket: Ticket, limit: number): Promise<number | null> {
     const { wait, onOutage } = this.settings
     const maxQueue = wait > 0 ? this.settings.maxQueue : 0
-    let attempt: Attempt
+    const sentAt = performance.now()
+    // Only the closing of the client aborts a waiter.
+    const { signal } = ticket.lost
+    if (signal.aborted) throw closedError()
     try {
-      attempt = parseReply(await this.redis.evalScript(acquireScript, [ticket.key], [ticket.id, limit, maxQueue]))
-      ticket.isInRedis = attempt.status !== 'refused'
-      ticket.hasLease = attempt.status === 'acquired'
+      const place = await this.redis.evalScript(acquireScript, [ticket.key], [ticket.id, limit, maxQueue])
+      signal.throwIfAborted()
+      ticket.isInRedis = place !== null
+      if (place !== null && place < 0) ticket.leasedAt = sentAt
+      return place
     } catch (error) {
+      // The call may have run.
+      this.#withdraw(ticket)
+      if (this.redis.closed || signal.aborted) throw closedError()
       this.redis.report(error as KitError)
-      // The call may have run. Cleaning up after it is not awaited, because Redis is unlikely to answer.
-      ticket.isInRedis = false
-      this.redis.evalScript(releaseScript, [ticket.key], [ticket.id]).catch(() => {})
-      if (onOutage === 'deny') return { status: 'outage', error: error as KitError }
-      attempt = onOutage === 'allow' ? { status: 'acquired' } : decideLocally(ticket, limit, maxQueue, local)
+      if (onOutage === 'deny') throw error
+      return onOutage === 'allow' ? -1 : askLocally(ticket, limit, maxQueue)
     }
-    if (attempt.status === 'acquired') {
-      local.waiters.delete(ticket)
-      local.holders.add(ticket)
-      if (local.holders.size < limit) wakeFirst(local)
-    }
-    return attempt
   }
 
-  /** Keeps the slot's lease until the returned function is called, or `maxHold` has passed. */
-  #hold(ticket: Ticket, local: LocalSlots): () => Promise<void> {
+  /** Keeps the slot's lease until it is released, or `maxHold` has passed. `spare` more slots are free. */
+  #hold(ticket: Ticket, spare: number): Acquisition {
+    const { holders, waiters } = ticket.local
+    waiters.delete(ticket)
+    holders.add(ticket)
+    wake(waiters, Math.max(1, spare))
+
     let renewing: Promise<void> | undefined
     let releasing: Promise<void> | undefined
     const renewals = setInterval(() => {
+      if (this.redis.closed) return void release()
+      // This is the last turn before the lease ends, or the first after a stall.
+      if (performance.now() - (ticket.leasedAt ?? Infinity) > LEASE_MS - RENEW_INTERVAL_MS / 2) this.#loseLease(ticket)
       renewing ??= this.#renew(ticket).finally(() => {
         renewing = undefined
       })
     }, RENEW_INTERVAL_MS).unref()
     const expiry = setTimeout(() => {
-      this.#reportLost('was freed because its work outlasted maxHold. End the work sooner, or raise maxHold')
+      this.#lose(ticket, 'was freed because its work outlasted maxHold. End the work sooner, or raise maxHold')
       void release()
     }, this.settings.maxHold).unref()
 
-    const release = () => {
+    const release = (): Promise<void> => {
       clearInterval(renewals)
       clearTimeout(expiry)
       // A renewal that ran after the release would add the slot again.
-      releasing ??= Promise.resolve(renewing).then(() => this.#leave(ticket, local))
+      releasing ??= renewing?.then(() => this.#leave(ticket)) ?? this.#leave(ticket)
       return releasing
     }
-    return release
+    return { status: 'acquired', release, lost: ticket.lost }
   }
 
   async #renew(ticket: Ticket): Promise<void> {
-    if (this.redis.closed) return
+    const sentAt = performance.now()
     try {
-      const wasMissing = await this.redis.evalScript(renewScript, [ticket.key], [ticket.id])
-      if (wasMissing && ticket.hasLease) this.#reportLost('was lost for a while, since Redis or this process stalled')
+      if (await this.redis.evalScript(renewScript, [ticket.key], [ticket.id])) this.#loseLease(ticket)
       ticket.isInRedis = true
-      ticket.hasLease = true
+      ticket.leasedAt = sentAt
     } catch (error) {
-      this.redis.report(error as KitError)
+      if (!this.redis.closed) this.redis.report(error as KitError)
     }
   }
 
   /** If Redis fails here, the lease frees the slot. */
-  async #leave(ticket: Ticket, local: LocalSlots): Promise<void> {
-    if (ticket.isInRedis) await this.redis.evalScript(releaseScript, [ticket.key], [ticket.id]).catch(this.redis.report)
-    ticket.onLeave?.()
+  async #leave(ticket: Ticket): Promise<void> {
+    const { key, id, local } = ticket
+    ticket.stopListening?.()
+    const isInRedis = ticket.isInRedis && !this.redis.closed
+    const releasing = isInRedis && this.redis.evalScript(releaseScript, [key], [id]).catch(this.redis.report)
     local.holders.delete(ticket)
     local.waiters.delete(ticket)
-    if (local.holders.size + local.waiters.size === 0) this.#local.delete(ticket.key)
-    wakeFirst(local)
+    if (local.holders.size + local.waiters.size === 0) this.#local.delete(key)
+    // The waiter's call goes out with the release.
+    wake(local.waiters, 1)
+    await releasing
   }
 
-  #reportLost(what: string): void {
-    this.redis.report(new KitError('ERK_SLOT_LOST', `${this.apiName}: A slot ${what}`))
+  /** Takes the ticket out of Redis without waiting for an answer, which is unlikely to come. */
+  #withdraw(ticket: Ticket): void {
+    ticket.isInRedis = false
+    ticket.leasedAt = undefined
+    this.redis.evalScript(releaseScript, [ticket.key], [ticket.id]).catch(() => {})
   }
-}
 
-function parseReply(reply: number): Attempt {
-  if (reply === ACQUIRED) return { status: 'acquired' }
-  return reply === REFUSED ? { status: 'refused' } : { status: 'queued', ahead: reply }
+  #loseLease(ticket: Ticket): void {
+    if (ticket.leasedAt !== undefined) this.#lose(ticket, 'was lost for a while, since Redis or this process stalled')
+    ticket.leasedAt = undefined
+  }
+
+  #lose(ticket: Ticket, what: string): void {
+    const error = this.#lostError(what)
+    this.redis.report(error)
+    ticket.lost.abort(error)
+  }
+
+  #lostError(what: string): KitError {
+    return new KitError('ERK_SLOT_LOST', `${this.apiName}: A slot ${what}`)
+  }
 }
 
 /** Applies the limit to this process alone. Slots that Redis gave it before the outage count too. */
-function decideLocally(ticket: Ticket, limit: number, maxQueue: number, { holders, waiters }: LocalSlots): Attempt {
-  const ahead = [...waiters].indexOf(ticket) - Math.max(0, limit - holders.size)
-  if (ahead < 0) return { status: 'acquired' }
-  return ahead < maxQueue ? { status: 'queued', ahead } : { status: 'refused' }
+function askLocally(ticket: Ticket, limit: number, maxQueue: number): number | null {
+  const { holders, waiters } = ticket.local
+  const place = [...waiters].indexOf(ticket) - Math.max(0, limit - holders.size)
+  return place < maxQueue ? place : null
 }
 
-/** Lets this process's first waiter ask at once. Waiters elsewhere find out when they next ask. */
-function wakeFirst({ waiters: [first] }: LocalSlots): void {
-  first?.wake?.()
+/**
+ * Nothing tells a waiter that another process has freed a slot, so it asks. Only a process's first waiter asks often: the
+ * more so the nearer its turn is, and the more recently the queue has moved. It wakes the next when it leaves the queue.
+ */
+function choosePause(ticket: Ticket, place: number, limit: number, stillForMs: number): number {
+  const [first] = ticket.local.waiters
+  if (ticket !== first) return MAX_PAUSE_MS
+  return Math.min(1 + place / limit + stillForMs / 16, MAX_PAUSE_PER_CALLER_MS * (place + 1), MAX_PAUSE_MS)
+}
+
+function wake(waiters: Set<Ticket>, count: number): void {
+  let left = count
+  for (const waiter of waiters) {
+    if (left-- === 0) return
+    waiter.wake?.()
+  }
 }
 
 function pause(ticket: Ticket, delayMs: number): Promise<void> {

@@ -34,8 +34,11 @@ export interface SemaphoreOptions extends CommonOptions {
 }
 
 export interface Semaphore {
-  /** Runs `work` while it holds one of the key's slots. Rejects with ERK_NO_SLOT if it gets none within `wait`. */
-  run<Result>(key: ClientKey, work: () => Result | PromiseLike<Result>): Promise<Result>
+  /**
+   * Runs `work` while it holds one of the key's slots. Rejects with ERK_NO_SLOT if it gets none within `wait`.
+   * `signal` aborts if the slot is lost: after `maxHold`, when its lease could not be renewed, or when the client is closed.
+   */
+  run<Result>(key: ClientKey, work: (signal: AbortSignal) => Result | PromiseLike<Result>): Promise<Result>
 }
 
 export interface ConcurrencyLimitOptions

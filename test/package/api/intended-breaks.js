@@ -1,6 +1,11 @@
 // What the API check may find, because users gain by it. Each entry is a pattern for the findings, and words from the
 // passage of CHANGELOG.md that gives the upgrade step.
 module.exports = [
+  // A handler that calls the keyGenerator of its options sees the wider type.
+  [/keyGenerator\(\) may now be/, 'A key may be any'],
+  // Neither is a mistake any more.
+  [/ErrorCode no longer accepts "ERK_LIMITER_IN_HANDLER"/, '`ERK_LIMITER_IN_HANDLER` is gone'],
+  [/ErrorCode no longer accepts "ERK_MIXED_KEYS"/, '`ERK_MIXED_KEYS` is gone'],
   // '1M' is refused, where it was warned of.
   [/ErrorCode no longer accepts "ERK_AMBIGUOUS_DURATION"/, '`ERK_AMBIGUOUS_DURATION` is gone'],
 ]
