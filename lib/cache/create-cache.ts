@@ -1,23 +1,20 @@
-import { ScopedClient } from '../redis/scoped-client'
 import { traced } from '../shared/tracing'
 import { badOption, callable, parseOptions } from '../shared/validate'
-import { LocalTier } from './core/read/local-tier'
-import { CacheStore, cacheInternals } from './core/store'
+import { Call, type Loader } from './get-or-load'
 import { keepFresh } from './keep-fresh'
-import { getOrLoadMany, type ManyLoader } from './load-many'
+import { getOrLoadMany, type ManyLoader } from './many'
 import {
   type CacheOptions,
   cacheOptions,
   DEFAULT_LIMITS,
-  type EntrySettings,
   entryOptions,
   keepFreshOptions,
   parseName,
   parseTags,
 } from './options'
+import { cacheInternals, Store } from './store'
+import { startTracing } from './trace'
 import type { Cache } from './types'
-import { getFresh, valueKey } from './value-read'
-import { ValueRequest } from './value-request'
 import { type Wrappable, wrap } from './wrap'
 import { set, writeThrough } from './writes'
 
@@ -44,52 +41,45 @@ const TRACED_METHODS = [
  */
 export function createCache(options: CacheOptions): Cache {
   const settings = parseOptions('createCache()', options, cacheOptions)
-  const { local: localSize, loadTimeout = DEFAULT_LIMITS.loadTimeout, maxSize = DEFAULT_LIMITS.maxSize } = settings
-  const redis = new ScopedClient(settings)
-  const store = new CacheStore(redis, localSize ? new LocalTier(redis, localSize) : undefined)
+  const { loadTimeout = DEFAULT_LIMITS.loadTimeout, maxSize = DEFAULT_LIMITS.maxSize } = settings
+  const store = new Store(settings, settings.local)
+  const { keys, invalidate } = store
   const context = { store, loadTimeout, maxSize }
+  startTracing()
 
-  const parseKey = (apiName: string, key: unknown) => valueKey(store, parseName(key, `${apiName} key`))
+  const createCall = (apiName: string, options: unknown) =>
+    new Call(context, parseOptions(apiName, options, entryOptions))
 
-  function createRequest(apiName: string, key: unknown, loader: unknown, entry: EntrySettings): ValueRequest {
-    const loaderName = apiName === 'writeThrough()' ? 'write' : 'loader'
-    return new ValueRequest(
-      context,
-      parseKey(apiName, key),
-      callable<() => unknown>(loader, `${apiName} ${loaderName}`),
-      entry,
-    )
+  function prepare(apiName: string, key: unknown, options?: unknown) {
+    const call = createCall(apiName, options)
+    const name = parseName(key, `${apiName} key`)
+    return [call, call.item(keys.value(name), name)] as const
   }
 
   const cache: Cache = {
     async getOrLoad(key, loader, options) {
-      const entry = parseOptions('getOrLoad()', options, entryOptions)
-      return (await createRequest('getOrLoad()', key, loader, entry).getOrLoad()) as never
+      const [call, item] = prepare('getOrLoad()', key, options)
+      await call.getOrLoad([item], loaderOfOne(loader, 'getOrLoad() loader'))
+      return item.value as never
     },
-    async getOrLoadMany(keys, loader, options) {
-      const entry = parseOptions('getOrLoadMany()', options, entryOptions)
-      if (!Array.isArray(keys)) throw badOption('getOrLoadMany() keys', 'an array')
-      return (await getOrLoadMany(
-        context,
-        keys,
-        callable<ManyLoader>(loader, 'getOrLoadMany() loader'),
-        entry,
-      )) as never
+    async getOrLoadMany(list, loader, options) {
+      const call = createCall('getOrLoadMany()', options)
+      return (await getOrLoadMany(call, list, callable<ManyLoader>(loader, 'getOrLoadMany() loader'))) as never
     },
     wrap(name, fn, options) {
       const entry = parseOptions('wrap()', options, entryOptions)
       return wrap(context, parseName(name, 'wrap() name'), callable<Wrappable>(fn, 'wrap() fn'), entry) as never
     },
     async get(key) {
-      return (await getFresh(store, parseKey('get()', key))) as never
+      const [call, item] = prepare('get()', key)
+      return (await call.get(item)) as never
     },
     async set(key, value, options) {
-      const entry = parseOptions('set()', options, entryOptions)
-      await set(createRequest('set()', key, () => value, entry))
+      await set(...prepare('set()', key, options), value)
     },
     async writeThrough(key, write, options) {
-      const entry = parseOptions('writeThrough()', options, entryOptions)
-      return (await writeThrough(createRequest('writeThrough()', key, write, entry))) as never
+      const [call, item] = prepare('writeThrough()', key, options)
+      return (await writeThrough(call, item, callable<() => unknown>(write, 'writeThrough() write'))) as never
     },
     keepFresh(key, loader, options) {
       const { every, ...entry } = parseOptions('keepFresh()', options, keepFreshOptions)
@@ -97,18 +87,24 @@ export function createCache(options: CacheOptions): Cache {
       entry.negativeTtl ??= entry.ttl
       entry.loadTimeout ??= Math.max(every, loadTimeout)
       if (entry.ttl <= every) throw badOption('keepFresh() option ttl', 'longer than every', options.ttl)
-      return keepFresh(createRequest('keepFresh()', key, loader, entry), every)
+      const entryKey = keys.value(parseName(key, 'keepFresh() key'))
+      return keepFresh(() => new Call(context, entry), entryKey, loaderOfOne(loader, 'keepFresh() loader'), every)
     },
     async invalidate(key) {
-      await store.invalidate(parseKey('invalidate()', key).keys)
+      await invalidate.key(keys.value(parseName(key, 'invalidate() key')))
     },
     async invalidateTags(tags) {
-      const names = new Set(parseTags(tags, 'invalidateTags() tags'))
-      if (names.size) await store.invalidateTags(store.tagKeys([...names]))
+      const names = parseTags(tags, 'invalidateTags() tags')
+      if (names.length > 0) await invalidate.tags(keys.namedTags(names))
     },
-    clear: () => store.clear(),
+    clear: () => invalidate.all(),
   }
   for (const name of TRACED_METHODS) cache[name] = traced(`cache.${name}`)(cache[name] as AsyncMethod) as never
   cacheInternals.set(cache, { store, settings })
   return cache
+}
+
+function loaderOfOne(value: unknown, name: string): Loader {
+  const loader = callable<() => unknown>(value, name)
+  return async () => [await loader()]
 }

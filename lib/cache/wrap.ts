@@ -1,78 +1,106 @@
 import { types } from 'node:util'
 import { KitError } from '../shared/errors'
+import { MAX_DEPTH } from '../shared/serializer'
 import { traced } from '../shared/tracing'
+import { type CacheContext, Call } from './get-or-load'
 import type { EntrySettings } from './options'
 import type { CachedFunction } from './types'
-import type { ValueKey } from './value-read'
-import { type CacheContext, ValueRequest } from './value-request'
+
+/** `invalidate` compares this many of the first arguments. */
+const MAX_TAGGED_ARGUMENTS = 8
+const UUID_OR_OBJECT_ID = /^[\da-f-]{24,36}$/i
 
 export type Wrappable = (...args: unknown[]) => unknown
 
-/** Gives `fn` an entry for each list of arguments. */
+/**
+ * Gives `fn` an entry for each list of arguments. Entries are told apart exactly, since `fn` may treat 7 and '7'
+ * differently. An invalidation is generous instead: each entry has a tag for every start of its list, loosely described.
+ */
 export function wrap(
   context: CacheContext,
   name: string,
   fn: Wrappable,
   settings: EntrySettings,
 ): CachedFunction<unknown[], unknown> {
-  const { store } = context
+  const { keys, invalidate } = context.store
+  // The name is quoted, so that no name can end in what looks like an argument.
+  const quoted = JSON.stringify(name)
 
-  /** The name is quoted, so that no name can end in what looks like an argument. */
-  function callKey(argsText: string): ValueKey {
-    return { key: `${name}${argsText}`, keys: store.entryKeys(`call ${JSON.stringify(name)}${argsText}`) }
+  /** From the tag of all the function's entries to that of these very arguments. */
+  function tagsFor(args: unknown[]): string[] {
+    const given = args.slice(0, args.findLastIndex((arg) => arg !== undefined) + 1).slice(0, MAX_TAGGED_ARGUMENTS)
+    const texts = given.map((arg) => describe(arg, [], true))
+    return [...texts, ''].map((_, count) => keys.callTag(`${quoted}(${texts.slice(0, count).join()})`))
   }
 
   async function cached(...args: unknown[]): Promise<unknown> {
-    const argsText = describeArguments(args)
-    const load = () => {
+    const text = describeArguments(args)
+    const call = new Call(context, settings, tagsFor(args))
+    const item = call.item(keys.entry(`call ${quoted}${text}`), `${name}${text}`, args)
+    await call.getOrLoad([item], async () => {
       // The function runs later than the call, and its result for other arguments must not be stored under this key.
-      if (describeArguments(args) !== argsText)
+      if (describeArguments(args) !== text)
         throw new KitError('ERK_BAD_KEY', 'An argument of a wrapped function was changed during the call. Pass a copy')
-      return fn(...args)
-    }
-    return new ValueRequest(context, callKey(argsText), load, settings, args).getOrLoad()
+      return [await fn(...args)]
+    })
+    return item.value
   }
 
   return Object.assign(traced('cache.getOrLoad')(cached), {
     async invalidate(...args: unknown[]) {
-      await store.invalidate(callKey(describeArguments(args)).keys)
+      // A parameter with a default value does not count in `fn.length`, and a call may have left it out.
+      const required = fn.length > 0 ? args.slice(0, fn.length) : args
+      await invalidate.tags(tagsFor(required).slice(-1))
     },
   })
 }
 
-/** Returns a text that two lists share only if they are equal by value. It is part of a key, so it must not change. */
+/** Returns a text that two lists share only if they are equal by value. */
 function describeArguments(args: unknown[]): string {
-  return `(${args.map((arg) => describe(arg, [])).join()})`
+  return `(${args.map((arg) => describe(arg, [], false)).join()})`
 }
 
-function describe(value: unknown, ancestors: object[]): string {
-  if (typeof value === 'string') return JSON.stringify(value)
-  if (typeof value === 'bigint') return `${value}n`
+/** With `loosely`, values that a database would take for the same get the same text, such as 7 and '7'. */
+function describe(value: unknown, ancestors: object[], loosely: boolean): string {
   if (typeof value === 'function' || typeof value === 'symbol') throw badArgumentError(`a ${typeof value}`)
-  if (typeof value !== 'object' || value === null) return String(value)
+  if (typeof value !== 'object' || value === null) {
+    if (loosely) return JSON.stringify(normalize(String(value as string)))
+    if (typeof value === 'string') return JSON.stringify(value)
+    return typeof value === 'bigint' ? `${value}n` : String(value as string)
+  }
   if (ancestors.includes(value)) throw badArgumentError('a circular reference')
+  if (ancestors.length === MAX_DEPTH) throw badArgumentError(`more than ${MAX_DEPTH} levels of nesting`)
   const path = [...ancestors, value]
-  return describeObject(value, (child) => describe(child, path))
+  return describeObject(value, (child) => describe(child, path, loosely), loosely)
 }
 
-function describeObject(value: object, describeChild: (child: unknown) => string): string {
+function describeObject(value: object, describeChild: (child: unknown) => string, loosely: boolean): string {
   const inAnyOrder = (items: Iterable<unknown>) => Array.from(items, describeChild).sort().join()
+  const describePairs = (pairs: Iterable<[unknown, unknown]>) =>
+    Array.from(pairs, ([key, item]) => `${describeChild(key)}:${describeChild(item)}`)
+      .sort()
+      .join()
   if (Array.isArray(value)) return `[${Array.from(value, describeChild).join()}]`
-  if (types.isDate(value)) return `Date(${value.getTime()})`
+  if (types.isDate(value)) return loosely ? describeChild(value.toJSON()) : `Date(${value.getTime()})`
   if (types.isRegExp(value)) return `RegExp(${describeChild([value.source, value.flags])})`
   if (types.isUint8Array(value)) return `Bytes(${Buffer.from(value).toString('base64')})`
   if (types.isSet(value)) return `Set(${inAnyOrder(value)})`
-  if (types.isMap(value)) return `Map(${inAnyOrder(value)})`
+  if (types.isMap(value)) return `Map(${describePairs(value)})`
   if (isPlain(value)) {
-    const hasSymbolKey = Object.getOwnPropertySymbols({ ...value }).length > 0
-    if (hasSymbolKey) throw badArgumentError('a symbol as a key')
-    return `Object(${inAnyOrder(Object.entries(value))})`
+    if (Object.getOwnPropertySymbols({ ...value }).length > 0) throw badArgumentError('a symbol as a key')
+    return `Object(${describePairs(Object.entries(value).filter(([, field]) => !loosely || field !== undefined))})`
   }
   const className = value.constructor?.name
   if ('toJSON' in value && typeof value.toJSON === 'function')
-    return `Instance(${describeChild([className, value.toJSON()])})`
+    return loosely ? describeChild(value.toJSON()) : `Instance(${describeChild([className, value.toJSON()])})`
   // Private fields cannot be read, so two instances that differ could look the same.
   throw badArgumentError(`an instance of ${className || 'a class'} without toJSON`)
+}
+
+/** An id from a URL may have spaces, a plus, leading zeros or capitals that the database ignores. */
+function normalize(text: string): string {
+  const id = text.trim().replace(/^\+?0*(?=\d+$)/, '')
+  return UUID_OR_OBJECT_ID.test(id) ? id.toLowerCase() : id
 }
 
 /** Also true for an object from another realm, and for one whose prototype is only an empty object without any. */

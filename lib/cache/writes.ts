@@ -1,63 +1,69 @@
 import { KitError } from '../shared/errors'
-import { NO_LIFETIME } from './core/entry'
-import { type LoadOutcome, type LoadRequest, type LoadResult, runLoad } from './core/load/load'
-import { decodeValue, encodeValue } from './serializer'
-import type { ValueRequest } from './value-request'
+import { NO_LIFETIME } from './entry'
+import type { Call, Item } from './get-or-load'
+import type { Content, Lease } from './lease'
+import { type Source, Trace } from './trace'
+import { decodeValue, encodeValue, toContent } from './values'
 
 /** The result of a write that leaves no entry. */
-const NOTHING: LoadResult = { body: encodeValue(undefined), lifetime: NO_LIFETIME, lateTags: [] }
-
-/** Runs the request's loader as a write to the source, and stores what it returns if that is surely the latest value. */
-export async function writeThrough(request: ValueRequest): Promise<unknown> {
-  const { store, keys } = request
-  const read = await request.read()
-  request.inheritTags(read)
-  let notCacheable: KitError | undefined
-  const write = withLoad(request, async () => {
-    const value = await request.loader()
-    try {
-      // From a loader, undefined means "not found". From a write, it only means that the write returns nothing.
-      return value === undefined ? NOTHING : request.toResult(value)
-    } catch (error) {
-      notCacheable = resultNotCacheableError(error)
-      return NOTHING
-    }
-  })
-  // If Redis fails, the write still runs, without a lease.
-  const leased = read.status === 'unavailable' ? undefined : await store.forceLoad(write).catch(store.redis.report)
-  let outcome: LoadOutcome
-  try {
-    outcome = await (leased ? leased.outcome : runLoad(write))
-  } catch (error) {
-    // A write that throws may still have changed the data.
-    await store.invalidate(keys).catch(store.redis.report)
-    throw error
-  }
-  if (!leased?.committed) await store.invalidate(keys).catch(throwNotInvalidated)
-  if (notCacheable) throw notCacheable
-  return outcome.status === 'loaded' ? decodeValue(outcome.entry.body) : undefined
-}
+const NOTHING: Content = { body: encodeValue(undefined), lifetime: NO_LIFETIME, tags: [] }
 
 /**
- * Stores a value, which the request's loader only hands over. Taking the lease deletes the old entry, and keeps any
- * running load from storing. If another write or an invalidation then takes the lease away, that later call wins.
+ * Stores a value. Taking the lease deletes the old entry, and keeps any running load from storing. If another write or an
+ * invalidation then takes the lease away, that later call wins.
  */
-export async function set(request: ValueRequest): Promise<void> {
-  const { store, keys } = request
-  const result = request.toResult(request.loader())
-  // On Cluster, a first read also gives the client time to learn which clear tag lies on the entry's shard.
-  if (!request.settings.tags || !store.redis.knowsShardOf(keys.entry)) request.inheritTags(await request.read())
-  const write = { ...withLoad(request, async () => result), mayAddTags: false }
-  // The value is known, so the tags from a function are too.
-  write.tags = [...request.tags, ...result.lateTags]
-  const leased = await store.forceLoad(write).catch(store.redis.report)
-  await (leased ? leased.outcome : store.invalidate(keys))
+export async function set(call: Call, item: Item, value: unknown): Promise<void> {
+  const { invalidate } = call.store
+  const content = toContent(value, item)
+  const lease = await claim(call, item)
+  await lease?.commit(content, [])
+  await (lease ? invalidate.madeFrom(item.key) : invalidate.key(item.key))
 }
 
-/** The same request with another `load`. */
-function withLoad(request: ValueRequest, load: () => Promise<LoadResult>): LoadRequest {
-  const { keys, tags, mayAddTags, loadTimeout, maxSize } = request
-  return { keys, tags, mayAddTags, loadTimeout, maxSize, load }
+/** Runs a write to the source, and stores what it returns if that is surely the latest value. */
+export async function writeThrough(call: Call, item: Item, write: () => unknown): Promise<unknown> {
+  const { invalidate, redis } = call.store
+  // If Redis fails, the write still runs, without a lease.
+  const lease = await claim(call, item)
+  const trace = new Trace()
+  let value: unknown
+  let sources: Source[]
+  try {
+    value = await trace.run(write)
+  } catch (error) {
+    // A write that throws may still have changed the data. Those who wait for it load for themselves.
+    await invalidate.key(item.key).catch(redis.report)
+    await lease?.release()
+    throw error
+  } finally {
+    sources = trace.close()
+  }
+  let content = NOTHING
+  let notCacheable: KitError | undefined
+  try {
+    // From a loader, undefined means "not found". From a write, it only means that the write returns nothing.
+    if (value !== undefined) content = toContent(value, item)
+  } catch (error) {
+    notCacheable = resultNotCacheableError(error)
+  }
+  // What the write read of its own key is about to be invalidated, and the result must not go with it.
+  await lease?.commit(
+    content,
+    sources.filter(({ key }) => key !== item.key),
+  )
+  await (lease?.hasReplaced ? invalidate.madeFrom(item.key) : invalidate.key(item.key)).catch(throwNotInvalidated)
+  if (notCacheable) throw notCacheable
+  return decodeValue(content.body)
+}
+
+/** A call without the `tags` option keeps the tags of the entry that it replaces. Resolves with undefined if Redis fails. */
+async function claim(call: Call, { key }: Item): Promise<Lease | undefined> {
+  const { store } = call
+  const found = call.settings.tags ? undefined : await store.read(key, [])
+  if (found?.isDown) return undefined
+  const lease = await store.claimToWrite(key, call).catch(store.redis.report)
+  lease?.begin(found?.entry?.tags.filter((tag) => tag !== store.keys.keyTag(key)) ?? call.tags)
+  return lease ?? undefined
 }
 
 function resultNotCacheableError(cause: unknown): KitError {
@@ -68,6 +74,7 @@ function resultNotCacheableError(cause: unknown): KitError {
 }
 
 function throwNotInvalidated(cause: unknown): never {
-  const message = 'The write was made, but Redis may still hold the old value. Invalidate the key when Redis is back'
+  const message =
+    'The write was made, but other processes may get the old value until this one reaches Redis and invalidates it'
   throw new KitError('ERK_NOT_INVALIDATED', message, { cause })
 }

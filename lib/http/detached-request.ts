@@ -74,7 +74,7 @@ export function copyRequest(req: Request): DetachedRequest {
       const listeners = (server?.listeners('request') ?? []) as RequestListener[]
       createServer({ maxHeaderSize, requireHostHeader: false }, (copy, res) => {
         // Serverless adapters set the address on the request itself.
-        if (Object.hasOwn(req, 'ip')) Object.assign(copy, { ip: req.ip })
+        if (Object.keys(req).includes('ip')) Object.assign(copy, { ip: req.ip })
         for (const listener of listeners.length ? listeners : [app]) listener.call(server, copy, res)
       }).emit('connection', served)
 

@@ -89,16 +89,17 @@ function countEvents(): Listeners {
   const revocations = counter('erk.session.revocations', 'Logouts')
   const outages = counter('erk.redis.outages', 'Outages of Redis that have begun')
 
-  function countLookup(cache: 'data' | 'response', outcome: string): void {
-    lookups.add(1, { 'erk.cache': cache, 'erk.outcome': outcome })
+  function countLookup(cache: 'data' | 'response', outcome: string, route?: string): void {
+    lookups.add(1, { 'erk.cache': cache, 'erk.outcome': outcome, ...(route && { 'http.route': route }) })
     lookupsOfOperation.getStore()?.add(outcome)
   }
 
   return {
     'express-redis-kit:cache:hit': ({ stale }) => countLookup('data', stale ? 'stale' : 'hit'),
     'express-redis-kit:cache:miss': () => countLookup('data', 'miss'),
-    'express-redis-kit:response-cache:hit': ({ stale }) => countLookup('response', stale ? 'stale' : 'hit'),
-    'express-redis-kit:response-cache:miss': () => countLookup('response', 'miss'),
+    'express-redis-kit:response-cache:hit': ({ stale, route }) =>
+      countLookup('response', stale ? 'stale' : 'hit', route),
+    'express-redis-kit:response-cache:miss': ({ route }) => countLookup('response', 'miss', route),
     'express-redis-kit:rate-limit:denied': ({ limiter, limit, dryRun }) =>
       denials.add(1, { 'erk.limiter': limiter, 'erk.limit': limit, 'erk.dry_run': dryRun }),
     'express-redis-kit:session:revoked': ({ reason }) => revocations.add(1, { 'erk.reason': reason }),

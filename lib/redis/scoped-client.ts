@@ -59,6 +59,9 @@ function parseClient(value: unknown, name: string): Client {
 
 const NO_ARGUMENTS: Argument[] = []
 
+/** The clients that serve a part whose data is no copy, such as sessions or limits. */
+const clientsOfOtherParts = new WeakSet<Client>()
+
 /** A part's only way to Redis: the shared pipeline, with that part's prefix, timeout and error handler. */
 export class ScopedClient {
   /** What every key of this part starts with, the client's `keyPrefix` included. */
@@ -72,13 +75,19 @@ export class ScopedClient {
     evalScript: (script, keys, args = []) => this.#call(script, keys, args, false),
   }
 
-  constructor({ redis, prefix, hashTag, timeout, onError }: Settings<typeof commonOptions>) {
+  constructor({ redis, prefix, hashTag, timeout, onError }: Settings<typeof commonOptions>, { isCache = false } = {}) {
+    if (!isCache) clientsOfOtherParts.add(redis)
     this.#client = redis
     this.prefix = this.foreignKey(prefix)
     this.#hashTag = hashTag
     this.timeout = timeout
     this.#onError = onError
     this.#current = this.#attach()
+  }
+
+  /** Whether a part other than the caches has been given the same client. */
+  get servesOtherParts(): boolean {
+    return clientsOfOtherParts.has(this.#client)
   }
 
   /** Whether the app has closed the client. Background work ends then. */

@@ -1,4 +1,5 @@
 // Parses the header fields that HTTP caching depends on, each by its own grammar.
+import type { IncomingHttpHeaders } from 'node:http'
 import { parseDictionary } from 'structured-headers'
 import { parseList } from '../http/headers'
 
@@ -77,4 +78,19 @@ export function parseHttpDate(value: unknown): number {
   day.setUTCFullYear(year, month, Number(parts.day))
   if (day.getUTCMonth() !== month) return Number.NaN
   return day.setUTCHours(Number(parts.hour), Number(parts.minute), Number(parts.second))
+}
+
+/** Whether a request says `no-store` (RFC 9111, section 5.2.1). */
+export function hasNoStore(headers: IncomingHttpHeaders): boolean {
+  return parseCacheControl(headers['cache-control']).has('no-store')
+}
+
+/** Whether a request says `no-cache` or `max-age=0`. */
+export function asksForReload(headers: IncomingHttpHeaders): boolean {
+  const directives = parseCacheControl(headers['cache-control'] ?? headers.pragma)
+  return directives.has('no-cache') || /^0+$/.test(directives.get('max-age') ?? '')
+}
+
+export function parseVary(value: unknown): string[] {
+  return parseList(value).map((name) => name.toLowerCase())
 }

@@ -1,14 +1,21 @@
-import type { RequestHandler } from 'express'
-import onHeaders from 'on-headers'
+import type { Request, RequestHandler, Response } from 'express'
+import { addHooks } from '../http/gate'
+import { parseList } from '../http/headers'
 import { prepareRequest } from '../http/runtime'
 import { badOption } from '../shared/validate'
-import { markBypass } from './cache-status'
-import { parseConfig, type ResponseCacheOptions } from './options'
+import { setCacheStatus } from './cache-status'
+import { watchMountOrder } from './credentials'
+import { addressDownstream } from './downstream'
+import { type Bypass, createKey, hideQuery } from './key'
+import { Lookup } from './lookup'
+import { type CacheConfig, parseConfig, type ResponseCacheOptions } from './options'
 import { purge, purgeOnSuccess } from './purge'
-import { createCacheKey } from './request/cache-key'
-import { watchMountOrder } from './request/credentials'
-import { ResponseRecorder } from './response/recorder'
-import { CacheLookup } from './serve'
+import { Recorder } from './recorder'
+import { Refreshes } from './refresh'
+import { followRequests } from './request-start'
+
+/** These methods change nothing, so they purge nothing. */
+const OTHER_SAFE_METHODS = ['OPTIONS', 'TRACE', 'QUERY', 'SEARCH', 'PROPFIND', 'REPORT']
 
 export interface ResponseCache extends RequestHandler {
   /** Invalidates the responses to a path, for every host, query, variant and scope. Rejects if Redis did not confirm. */
@@ -26,22 +33,22 @@ export interface ResponseCache extends RequestHandler {
  */
 export function responseCache(options: ResponseCacheOptions): ResponseCache {
   const config = parseConfig(options)
+  const refreshes = new Refreshes(config)
+  followRequests()
 
   const middleware: RequestHandler = (req, res, next) => {
     prepareRequest(req, res)
     const { method } = req
     if (method !== 'GET' && method !== 'HEAD') {
-      if (method !== 'OPTIONS' && method !== 'TRACE') purgeOnSuccess(req, res, config)
+      if (!OTHER_SAFE_METHODS.includes(method)) purgeOnSuccess(req, res, config)
       return next()
     }
-    const result = createCacheKey(req, config)
-    ResponseRecorder.stopOuter(res, result.bypass ? undefined : result.key)
-    if (result.bypass) {
-      markBypass(res, result.detail)
-      if (result.detail === 'no-scope') onHeaders(res, watchMountOrder(req, config))
-      return next()
-    }
-    new CacheLookup(req, res, next, config, result.key, middleware).serve().catch(next)
+    if (config.ignoreQuery) hideQuery(req, res, config.ignoreQuery)
+    const key = createKey(req, res, config)
+    Recorder.stopOuter(res, typeof key === 'string' ? undefined : key.name)
+    if (typeof key !== 'string') return void new Lookup(req, res, next, config, refreshes, key).serve().catch(next)
+    bypass(req, res, config, key)
+    next()
   }
 
   return Object.assign(middleware, {
@@ -49,6 +56,20 @@ export function responseCache(options: ResponseCacheOptions): ResponseCache {
       if (typeof path !== 'string' || !/^(\/|https?:\/\/)/i.test(path.trim()))
         throw badOption('purge() path', "a path such as '/products/7'", path)
       await purge([path.trim()], config)
+    },
+  })
+}
+
+function bypass(req: Request, res: Response, config: CacheConfig, detail: Bypass): void {
+  const { tags, tagHeader, store } = config
+  const reportUserBehind = detail === 'no-scope' ? watchMountOrder(req, config) : undefined
+  // A CDN may keep what this cache does not, unless a `scope` function makes it private.
+  const names = tagHeader && !reportUserBehind ? (typeof tags === 'function' ? tags(req) : tags) : []
+  addHooks(res, {
+    onHead() {
+      reportUserBehind?.()
+      addressDownstream(res, config, store.keys.namedTags([...names, ...parseList(res.getHeader('cache-tag'))]))
+      setCacheStatus(res, `fwd=bypass; detail=${detail}`)
     },
   })
 }

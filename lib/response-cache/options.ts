@@ -1,5 +1,4 @@
 import type { Request } from 'express'
-import { type Cache, CacheStore, cacheInternals } from '../cache/core/store'
 import {
   DEFAULT_LIMITS,
   type LoadLimits,
@@ -8,7 +7,9 @@ import {
   type Name,
   parseTagsOption,
 } from '../cache/options'
-import { type CommonOptions, commonOptions, ScopedClient } from '../redis/scoped-client'
+import { cacheInternals, Store } from '../cache/store'
+import type { Cache } from '../cache/types'
+import { type CommonOptions, commonOptions } from '../redis/scoped-client'
 import {
   badOption,
   boolean,
@@ -54,14 +55,14 @@ export interface ResponseCacheOptions extends Partial<CommonOptions>, LoadLimits
    */
   tags?: readonly Name[] | ((req: Request) => readonly Name[])
   /**
-   * Replaces the path and the query in the key. The scheme, the host and the router's `baseUrl` stay in it.
+   * Replaces the path and the query in the key. The scheme, the host and the route stay in it.
    * @default (req) => req.originalUrl
    */
   key?: (req: Request) => Name
   /**
    * `'public'` says that the route is the same for everyone. A function names the user who gets entries of their own,
    * and bypasses the cache if it returns nothing.
-   * @default a request with credentials shares only responses marked `public` or `s-maxage`
+   * @default requests share a response only if it cannot tell them apart
    */
   scope?: 'public' | ((req: Request) => Name | object | false | null | undefined)
   /**
@@ -76,7 +77,26 @@ export interface ResponseCacheOptions extends Partial<CommonOptions>, LoadLimits
    * @example ['CDN-Cache-Control']
    */
   targetedHeaders?: readonly string[] | string | undefined
+  /**
+   * Sends br or gzip to clients that accept it, made once for an entry and not on each hit.
+   * @default false
+   */
+  compress?: boolean | string | undefined
+  /**
+   * Query parameters to leave out of the key, and so to hide from the handler. A `*` stands for any text.
+   * @default []
+   * @example ['utm_*', 'fbclid']
+   */
+  ignoreQuery?: readonly string[] | string | undefined
+  /**
+   * The header in which to send the page's tags on to a CDN.
+   * @default none
+   * @example 'Surrogate-Key'
+   */
+  tagHeader?: string | undefined
 }
+
+const HEADER_NAME = /^[\w!#$%&'*+.^`|~-]+$/
 
 const parsers = {
   ...lifetimeOptions,
@@ -92,16 +112,24 @@ const parsers = {
   scope: optional(functionOr(oneOf('public'))),
   allowReload: optional(functionOr(boolean), false),
   targetedHeaders: optional(wordsOf(parseHeaderName), []),
+  compress: optional(boolean, false),
+  ignoreQuery: optional(parseIgnoreQuery),
+  tagHeader: optional(parseTagHeader),
 }
 
 /** The options of one `responseCache()`, checked and with their defaults. */
 export interface CacheConfig extends Settings<typeof lifetimeOptions> {
-  store: CacheStore
+  store: Store
   tags: string[] | ((req: Request) => string[])
   key: ((req: Request) => unknown) | undefined
   scope: 'public' | ((req: Request) => unknown) | undefined
   allowReload: boolean | ((req: Request) => unknown)
   targetedHeaders: string[]
+  compress: boolean
+  ignoreQuery: RegExp | undefined
+  tagHeader: string | undefined
+  /** Whether the options give pages a lifetime, though the app has not said who may share them. */
+  isCautious: boolean
   loadTimeout: number
   maxSize: number
 }
@@ -118,12 +146,13 @@ export function parseConfig(options: ResponseCacheOptions): CacheConfig {
     if (value !== undefined && value !== common[name as keyof CommonOptions])
       throw badOption(`responseCache() option ${name}`, "left out beside cache, or the same as the cache's")
   }
-  const createClient = () =>
-    new ScopedClient({ ...common, timeout: timeout ?? common.timeout, onError: onError ?? common.onError })
+  const createStore = () =>
+    new Store({ ...common, timeout: timeout ?? common.timeout, onError: onError ?? common.onError }, cache?.store.local)
   return {
     ...settings,
-    // A different timeout or onError needs its own client, and so its own store. The local tier is still shared.
-    store: cache && !timeout && !onError ? cache.store : new CacheStore(createClient(), cache?.store.local),
+    // A different timeout or onError needs its own store. The local tier is still shared.
+    store: cache && !timeout && !onError ? cache.store : createStore(),
+    isCautious: !settings.scope && Boolean(settings.ttl || settings.negativeTtl),
     loadTimeout: settings.loadTimeout ?? cache?.settings.loadTimeout ?? DEFAULT_LIMITS.loadTimeout,
     maxSize: settings.maxSize ?? cache?.settings.maxSize ?? DEFAULT_LIMITS.maxSize,
   }
@@ -137,8 +166,20 @@ function parseCache(value: unknown, name: string) {
 
 function parseHeaderName(value: unknown, name: string): string {
   const header = text(value, name).toLowerCase()
-  if (/^[\w!#$%&'*+.^`|~-]+$/.test(header) && header !== 'cache-control') return header
+  if (HEADER_NAME.test(header) && header !== 'cache-control') return header
   throw badOption(name, "the name of a header other than Cache-Control, such as 'CDN-Cache-Control'", value)
+}
+
+function parseTagHeader(value: unknown, name: string): string {
+  const header = text(value, name)
+  if (HEADER_NAME.test(header) && /tag|key/i.test(header) && !/^etag$/i.test(header)) return header
+  throw badOption(name, "the name of a CDN's header for tags, such as 'Surrogate-Key' or 'Cache-Tag'", value)
+}
+
+/** A name also matches with brackets after it, since `a[b]=1` may become `req.query.a`. */
+function parseIgnoreQuery(value: unknown, name: string): RegExp | undefined {
+  const patterns = wordsOf(text)(value, name).map((word) => word.replace(/[^\w*]/g, '\\$&').replace(/\*+/g, '.*'))
+  return patterns.length > 0 ? new RegExp(`^(?:${patterns.join('|')})(?:$|\\[)`, 's') : undefined
 }
 
 function functionOr<Value>(parse: (value: unknown, name: string) => Value) {

@@ -1,11 +1,11 @@
 import type { Request, Response } from 'express'
 import { addHooks } from '../http/gate'
 import { KitError } from '../shared/errors'
+import { extractPath, getHost } from './key'
 import type { CacheConfig } from './options'
-import { extractPath, getHost, pathTagKey } from './request/cache-key'
 
 export function purge(urls: string[], { store }: CacheConfig): Promise<void> {
-  return store.invalidateKnownTags([...new Set(urls.map((url) => pathTagKey(store.redis, extractPath(url))))])
+  return store.invalidate.paths(urls.map(extractPath))
 }
 
 /**
@@ -14,7 +14,7 @@ export function purge(urls: string[], { store }: CacheConfig): Promise<void> {
  */
 export function purgeOnSuccess(req: Request, res: Response, config: CacheConfig): void {
   const report = ({ code, message, cause }: KitError) => {
-    const context = `A ${req.method} succeeded, but the cached responses to its path may not have been purged`
+    const context = `A ${req.method} succeeded, but the cached responses to its path are purged only once Redis answers again`
     config.store.redis.report(new KitError(code, `${context}. ${message}`, { cause }))
   }
   const beforeHead = () =>

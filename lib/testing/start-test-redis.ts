@@ -1,6 +1,6 @@
 import { randomUUID } from 'node:crypto'
 import { isIP } from 'node:net'
-import { dropAllLocalCopies } from '../cache/core/read/local-tier'
+import { dropAllLocalCopies } from '../cache/local-tier'
 import { forgetLocalUsage } from '../rate-limit/local'
 import { createRedis, type RedisClient } from '../redis/connect/create-redis'
 import { parseUrl } from '../redis/connect/url'

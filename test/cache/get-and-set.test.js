@@ -114,7 +114,9 @@ describe('details', () => {
   test("a tags function that needs the loader's own object still gets hits", async () => {
     const cache = await world.open()
     class User {
-      tags = undefined
+      toJSON() {
+        return {}
+      }
       getTags() {
         return ['t']
       }
@@ -123,6 +125,18 @@ describe('details', () => {
     await cache.set('k', {})
     for (const _ of [1, 2, 3]) await cache.getOrLoad('k', loader, { tags: (user) => user.getTags() })
     expect(loader).toHaveBeenCalledTimes(1)
+  })
+
+  test("a caller's own tags function counts, and two callers do not replace each other's entry for ever", async () => {
+    const cache = await world.open()
+    let loads = 0
+    const get = (field) =>
+      cache.getOrLoad('k', () => ({ team: 'a', org: 'b', load: ++loads }), { tags: (user) => [user[field]] })
+    await get('team')
+    await cache.invalidateTags(['b'])
+    for (const field of ['org', 'team', 'org']) expect((await get(field)).load).toBe(2)
+    await cache.invalidateTags(['b'])
+    expect((await get('team')).load).toBe(3)
   })
 
   describe('ttl as a function', () => {
@@ -143,7 +157,7 @@ describe('details', () => {
       expect(await cache.getOrLoad('cold', () => ({ ttl }), stale)).toEqual({ ttl })
       await cache.set('k', 1)
       await cache.set('k', { ttl }, stale)
-      expect(await world.keys('c1')).toEqual([])
+      expect(await world.keys('c2')).toEqual([])
     })
 
     test.each([undefined, Number.NaN, 'soon', Number.POSITIVE_INFINITY])('%p is refused', async (ttl) => {
@@ -169,7 +183,7 @@ describe('details', () => {
       await until(() => performance.now() - saidAt > 1000)
       proxy.restore()
       await loading
-      expect([(await world.keys('c1')).length, await near.get('k')]).toEqual([1, undefined])
+      expect([(await world.keys('c2')).length, await near.get('k')]).toEqual([1, undefined])
     })
   })
 

@@ -7,7 +7,6 @@ const {
   times,
   until,
   useCaches,
-  waiting,
 } = require('../support')
 
 const WAYS = [
@@ -94,10 +93,12 @@ describe('under any interleaving', () => {
 
   test('invalidating a tag costs the same for any number of entries', async () => {
     const cache = await world.open()
-    await times(1000, (key) => cache.getOrLoad(key, () => 1, { tags: ['t'] }))
+    const costFor = async (count) => {
+      await times(count, (key) => cache.getOrLoad(key, () => 1, { tags: ['t'] }))
+      return countCommands(world.redis, () => cache.invalidateTags(['t']))
+    }
     await cache.invalidateTags(['warm'])
-    const counts = await countCommands(world.redis, () => cache.invalidateTags(['t']))
-    expect(counts).toEqual({ evalsha: 2, mget: 1, unlink: 1 })
+    expect(await costFor(1000)).toEqual(await costFor(1))
   })
 
   test('a call does not share a read that has gone out', async () => {
@@ -113,16 +114,15 @@ describe('under any interleaving', () => {
     expect([await first, await second]).toEqual(['old', 'new'])
   })
 
-  test('those who joined a load before its invalidation still get its value', async () => {
+  test('a later caller does not wait for a load whose tag was invalidated', async () => {
     const cache = await world.open()
     const loader = slowLoader('old')
     const first = cache.getOrLoad('k', loader, { tags: ['t'] })
     await loader.reached
-    const early = await waiting(world, () => cache.getOrLoad('k', loader, { tags: ['t'] }))
     await cache.invalidateTags(['t'])
     expect(await cache.getOrLoad('k', () => 'new', { tags: ['t'] })).toBe('new')
     loader.open()
-    expect([await first, await early.result]).toEqual(['old', 'old'])
+    expect(await first).toBe('old')
   })
 
   test('an entry that lacks a tag is a miss for a caller who names that tag', async () => {
@@ -139,7 +139,7 @@ describe('under any interleaving', () => {
     expect(loader).toHaveBeenCalledTimes(1)
   })
 
-  test.each(['cl1', 'ct1', 'ce1', 'ci1'])('losing the %s keys brings nothing back', async (kind) => {
+  test.each(['c2', 'ct2', 'ca2', 'ci2'])('losing the %s keys brings nothing back', async (kind) => {
     const cache = await world.open()
     const options = { tags: () => ['t'] }
     const loader = slowLoader('old')
@@ -148,6 +148,7 @@ describe('under any interleaving', () => {
     await cache.invalidateTags(['t'])
     await cache.getOrLoad('makes new tokens', () => 1, options)
     await world.redis.del(await world.keys(kind))
+    await cache.getOrLoad('makes them again', () => 1, options)
     loader.open()
     await first
     expect(await cache.getOrLoad('k', () => 'new', options)).toBe('new')

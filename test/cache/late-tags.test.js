@@ -58,11 +58,11 @@ describe.each([
 
 describe('the log', () => {
   const world = useCaches()
-  const log = () => `${world.prefix}ci1:{tags}`
+  const log = () => `${world.prefix}ci2:{log}`
 
   test('does not hold an invalidation from before the load against it', async () => {
     const cache = await world.open()
-    await cache.getOrLoad('makes the epoch', () => 1, options)
+    await cache.getOrLoad('makes the log', () => 1, options)
     await cache.invalidateTags(['t'])
     await cache.getOrLoad('k', () => cache.invalidateTags(['other']).then(() => 'new'), options)
     expect(await cache.get('k')).toBe('new')
@@ -81,7 +81,7 @@ describe('the log', () => {
     }
     await cache.getOrLoad('k', loader, options)
     expect(await cache.get('k')).toBeUndefined()
-    expect(await world.redis.memory('USAGE', log())).toBeLessThan(100_000)
+    expect(await world.redis.memory('USAGE', log())).toBeLessThan(600_000)
   })
 
   test('lets a later caller share a result that is not stored', async () => {

@@ -1,5 +1,4 @@
 const { subscribe, unsubscribe } = require('node:diagnostics_channel')
-const { setTimeout: sleep } = require('node:timers/promises')
 const { createCache } = require('express-redis-kit')
 const { age, countCommands, repeat, slowLoader, startProxy, times, until, useCaches, waiting } = require('../support')
 
@@ -9,7 +8,7 @@ beforeEach(async () => {
   cache = await world.open()
 })
 
-const lifespans = async () => Promise.all((await world.keys('c1')).map((key) => world.redis.pttl(key)))
+const lifespans = async () => Promise.all((await world.keys('c2')).map((key) => world.redis.pttl(key)))
 
 test('a value is loaded once, and again when its lifetime has passed', async () => {
   expect(await cache.getOrLoad('k', () => 1, { ttl: '1m' })).toBe(1)
@@ -31,7 +30,7 @@ test('every key expires, and tags outlast their entries', async () => {
   await cache.getOrLoad('k', () => 1, { ttl: '1h', staleIfError: '1h', tags: () => ['late'] })
   await cache.getOrLoad('short', () => 1, { ttl: '1m', tags: ['late'] })
   const longest = Math.max(...(await lifespans()))
-  for (const key of await world.keys('ct1')) expect(await world.redis.pttl(key)).toBeGreaterThan(longest)
+  for (const key of await world.keys('ct2')) expect(await world.redis.pttl(key)).toBeGreaterThan(longest)
   for (const key of await world.keys('*')) expect(await world.redis.pttl(key)).toBeGreaterThan(0)
 })
 
@@ -52,7 +51,7 @@ describe('negative results', () => {
     await cache.getOrLoad('k', () => 1, options)
     await age(world, 60_000)
     expect(await cache.getOrLoad('k', () => null, options)).toBeNull()
-    expect(await world.keys('c1')).toEqual([])
+    expect(await world.keys('c2')).toEqual([])
   })
 })
 
@@ -146,34 +145,22 @@ describe('cost', () => {
     await until(async () => (await hit()).time === 1)
   })
 
-  test.each([
-    ['a new key', () => {}],
-    ['an invalidated key', (far) => far.getOrLoad('k', () => 0).then(() => far.invalidate('k'))],
-    ['a new key after many hits', (far) => times(50, () => far.getOrLoad('warm', () => 0))],
-    ['a stale key', (far) => far.getOrLoad('k', () => 0, { ttl: 1, staleIfError: '1h' }).then(() => sleep(5))],
-  ])('a miss on %s is two round trips', async (_, prepare) => {
+  test('a miss is three round trips, and two while most new keys miss', async () => {
     const proxy = await startProxy(world.server)
     const far = await world.open({ at: proxy.url })
     await far.getOrLoad('warm', () => 1)
-    await prepare(far)
-    proxy.sent.length = 0
-    expect(await far.getOrLoad('k', () => 2, { tags: ['t'] })).toBe(2)
-    expect([proxy.sent.length, await cache.get('k')]).toEqual([2, 2])
-  })
-
-  test('a miss whose tags are known to last runs no script for them', async () => {
-    const miss = (key) => cache.getOrLoad(key, () => 1, { tags: ['t'] })
-    await miss('first')
-    const counts = await countCommands(world.redis, () => miss('second'))
-    expect(counts).toMatchObject({ getrange: 1, set: 2, unlink: 1 })
-    expect(counts.pttl).toBeUndefined()
+    const trips = await repeat(5, async (key) => {
+      proxy.sent.length = 0
+      await far.getOrLoad(key, () => 2, { tags: ['t'] })
+      return proxy.sent.length
+    })
+    expect([trips[0], trips[4], await cache.get(4)]).toEqual([3, 2, 2])
   })
 
   test('a process whose new keys turn out to be hits stops asking for their leases', async () => {
-    await times(10, (key) => cache.getOrLoad(key, () => 1))
-    const other = await world.open()
-    const counts = await countCommands(world.redis, () => repeat(10, (key) => other.getOrLoad(key, () => 2)))
-    expect([counts.getrange, counts.set]).toEqual([1, undefined])
+    await times(20, (key) => cache.getOrLoad(key, () => 1))
+    const counts = await countCommands(world.redis, () => repeat(20, (key) => cache.getOrLoad(key, () => 2)))
+    expect(counts.getrange).toBe(3)
   })
 
   test.each([
@@ -211,7 +198,7 @@ test('a value over maxSize reaches all who waited, and is reported but not store
   expect([await first, await second.result]).toEqual(Array(2).fill('x'.repeat(2000)))
   expect(loader).toHaveBeenCalledTimes(1)
   expect(world.codes()).toEqual(['ERK_VALUE_TOO_LARGE'])
-  expect(await world.keys('c1')).toEqual([])
+  expect(await world.keys('c2')).toEqual([])
 })
 
 test('hits and misses are published', async () => {

@@ -28,7 +28,7 @@ const becomesNew = (cache, key = 'k') =>
   until(async () => (await cache.getOrLoad(key, () => 'new', { tags: [key] })) === 'new')
 
 /** An invalidation from another process, which this one can only hear of through Redis. */
-const removeTag = (redis, tag = 'k') => redis.del(`${world.prefix}ct1:{${tag}}`)
+const removeTag = (redis, tag = 'k') => redis.del(`${world.prefix}ct2:{${tag}}`)
 
 test('a local hit sends nothing', async () => {
   const proxy = await startProxy(world.server)
@@ -37,13 +37,13 @@ test('a local hit sends nothing', async () => {
   proxy.sent.length = 0
   expect(await times(100, () => cache.getOrLoad('k', () => 'miss'))).toEqual(Array(100).fill('old'))
   await setImmediate()
-  expect(Buffer.concat(proxy.sent).toString()).not.toMatch('eval')
+  expect(Buffer.concat(proxy.sent).toString()).not.toMatch(/eval|mget/i)
 })
 
 test.each([
   ['a tag', () => removeTag(world.redis)],
-  ['the entry', async () => world.redis.del(await world.keys('c1'))],
-  ['the token of clear', () => world.redis.del(`${world.prefix}ct1:{0}{all}`)],
+  ['the entry', async () => world.redis.del(await world.keys('c2'))],
+  ['the token of clear', () => world.redis.del(`${world.prefix}ca2:{0}`)],
   ['everything', () => world.redis.flushall()],
 ])('it hears that %s is gone', async (_, remove) => {
   const cache = await world.open({ local: true })
@@ -83,15 +83,13 @@ test.each([
 })
 
 test('a reply that an invalidation has overtaken is not kept', () => {
-  const { LocalTier } = require('../../dist/cache/core/read/local-tier')
-  const tier = new LocalTier({ track: () => ({ trusted: true }) }, 10_000)
-  const entry = { body: Buffer.from('1'), tagVersions: new Map(), lifetime: { fresh: 1e9 }, storedAt: 0 }
-  const keys = ['kept', 'overtaken']
+  const { LocalTier } = require('../../dist/cache/local-tier')
+  const tier = new LocalTier({ prefix: '', track: () => ({ trusted: true }) }, 10_000)
+  const keys = ['c2:kept', 'c2:overtaken', 'other prefix:c2:k']
   tier.startRead(keys)
-  tier.changed('overtaken')
-  const hit = { status: 'hit', entry }
-  tier.finishRead(keys, [hit, hit])
-  expect([Boolean(tier.get('kept')), Boolean(tier.get('overtaken'))]).toEqual([true, false])
+  tier.changed('c2:overtaken')
+  tier.finishRead(keys, Array(3).fill(Buffer.from('1')), 0)
+  expect(keys.filter((key) => tier.get(key))).toEqual(['c2:kept'])
 })
 
 test('a copy goes stale with its entry', async () => {
@@ -149,6 +147,14 @@ test('its connection closes with the client', async () => {
   await until(async () => (await connections()) === 0)
 })
 
+test('a thousand caches share their connections', async () => {
+  const redis = await connect(world.server.url)
+  const caches = Array.from({ length: 1000 }, () => createCache({ ...world.common(redis), local: true }))
+  await warm(caches[999])
+  expect((await world.redis.client('LIST')).split(redis.options.connectionName).length - 1).toBe(4)
+  await redis.quit()
+})
+
 test('on Cluster it hears from every master, and follows a failover', async () => {
   const cluster = await startCluster({ replicas: 1 })
   const [redis, cache] = await Promise.all([
@@ -157,7 +163,7 @@ test('on Cluster it hears from every master, and follows a failover', async () =
   ])
   const hearsAll = async (round) => {
     for (let n = 0; n < 12; n++) {
-      const key = `${round} ${n}`
+      const key = `${round}-${n}`
       await warm(cache, key)
       await until(() => removeTag(redis, key).then(() => true))
       await becomesNew(cache, key)

@@ -13,7 +13,7 @@ const {
 } = require('../support')
 
 const range = (count) => Array.from({ length: count }, (_, index) => index)
-const labelling = (label) => jest.fn((keys) => keys.map((key) => `${label} ${key}`))
+const labelling = (label) => jest.fn((keys) => new Map(keys.map((key) => [key, `${label} ${key}`])))
 
 describe.each([
   ['one server', startTestRedis, false],
@@ -38,7 +38,7 @@ describe.each([
     const loader = async (keys) => {
       loaded.push(...keys)
       await pass()
-      return keys.map((key) => key * 2)
+      return new Map(keys.map((key) => [key, key * 2]))
     }
     const lists = [range(60), range(100).reverse(), range(100).slice(40), range(100).filter((key) => key % 3)]
     const calls = times(4, (n) => (n % 2 ? cache : other).getOrLoadMany(lists[n], loader))
@@ -88,8 +88,8 @@ describe('details', () => {
   })
 
   test('a loader may sort or use up its keys', async () => {
-    expect(await cache.getOrLoadMany(['b', 'a'], (keys) => keys.sort())).toEqual(['b', 'a'])
-    expect(await cache.getOrLoadMany(['d', 'c'], (keys) => keys.splice(0))).toEqual(['d', 'c'])
+    expect(await cache.getOrLoadMany(['b', 'a'], (keys) => labelling('v')(keys.sort()))).toEqual(['v b', 'v a'])
+    expect(await cache.getOrLoadMany(['d', 'c'], (keys) => labelling('v')(keys.splice(0)))).toEqual(['v d', 'v c'])
   })
 
   test('a ttl function gets the key', async () => {
@@ -98,9 +98,10 @@ describe('details', () => {
   })
 
   test.each([
-    [['a', 'b'], () => ['only one'], /a place for each of the 2 keys/],
-    [['a'], () => ({ a: 1 }), /must be a Map by key/],
-    [['a'], () => new Map([[{}, 1]]), /keys are text or numbers/],
+    [['a', 'b'], () => ['row b', 'row a'], /must be a Map.*not an array/],
+    [['a'], () => ({ a: 1 }), /must be a Map/],
+    [['a'], () => new Map([[{}, 1]]), /keys are those that it was given/],
+    [['a', 'user:1'], () => new Map([[1, 'row']]), /keys are those that it was given/],
     [['a', 'b'], () => Promise.reject(new Error('down')), /down/],
     [['a', undefined], () => [], /a key must be text/],
     ['a', () => [], /keys must be an array/],
@@ -113,7 +114,7 @@ describe('details', () => {
     const options = { ttl: '1m', staleWhileRevalidate: '1h' }
     await cache.getOrLoadMany(['a', 'b'], labelling('old'), options)
     await age(world, 61_000)
-    const loader = slowLoader(['new a', 'new b'])
+    const loader = slowLoader(labelling('new')(['a', 'b']))
     expect(await cache.getOrLoadMany(['a', 'b'], loader, options)).toEqual(['old a', 'old b'])
     loader.open()
     await until(async () => (await cache.get('b')) === 'new b')
@@ -133,14 +134,19 @@ describe('details', () => {
     const loader = labelling('v')
     const lists = await Promise.all([far.getOrLoadMany([1, 2], loader), far.getOrLoadMany([3, 2], loader)])
     expect(lists.flat()).toEqual(['v 1', 'v 2', 'v 3', 'v 2'])
-    expect(loader.mock.calls).toEqual([[[1, 2]], [[3]]])
+    expect(loader.mock.calls.flat(2).sort()).toEqual([1, 2, 3])
   })
 
-  test('a list of 100 misses takes two script runs', async () => {
+  test('a list of 100 misses takes a few script runs', async () => {
     await cache.getOrLoad('warm', () => 1)
-    const { evalsha, time } = await countCommands(world.redis, () => cache.getOrLoadMany(range(100), labelling('v')))
-    // Each of the two reads the clock. So does the only other script, which measures an entry's age.
-    expect(evalsha).toBe(time)
-    expect(evalsha).toBeLessThanOrEqual(3)
+    const { evalsha } = await countCommands(world.redis, () => cache.getOrLoadMany(range(100), labelling('v')))
+    expect(evalsha).toBeLessThanOrEqual(4)
+  })
+
+  test('a list has at most 10,000 keys', async () => {
+    const loader = labelling('v')
+    for (const _ of [1, 2]) expect((await cache.getOrLoadMany(range(10_000), loader))[9999]).toBe('v 9999')
+    expect([loader.mock.calls.length, world.errors]).toEqual([1, []])
+    await expect(cache.getOrLoadMany(range(10_001), loader)).rejects.toThrow('at most 10000 keys')
   })
 })

@@ -1,6 +1,5 @@
 const slotOf = require('cluster-key-slot')
-const { moveSlot, ownerOf, slowLoader, startCluster, times, until, useSites } = require('../support')
-const movingSlot = require('../../dist/cache/core/lease/moving-slot')
+const { moveSlot, ownerOf, slowLoader, startCluster, times, useSites } = require('../support')
 
 const world = useSites(startCluster)
 let cache
@@ -37,7 +36,7 @@ test('the callers of a cold key share one load, and it is stored', () =>
 test('so do the requests for a cold page', async () => {
   const site = await world.site((_req, res, run) => res.send(`${run}`))
   await site.text()
-  const keys = await times(3, (n) => world.server.masters[n].admin.keys(`${world.prefix}c1:*`))
+  const keys = await times(3, (n) => world.server.masters[n].admin.keys(`${world.prefix}c2:*`))
   const [key] = keys.flat()
   await world.redis.del(key)
   await whileMoving(key.match(/\{(.*)\}/)[1], async () => {
@@ -81,28 +80,14 @@ test('a load that began before the move is stored', async () => {
   })
 })
 
-test.each([1, 2, 3, 4])('an invalidation after step %i of a commit is final', (step) => {
-  const { commit } = movingSlot
-  let steps = 0
-  jest.spyOn(movingSlot, 'commit').mockImplementationOnce(({ redis, keys, token }, args) => {
-    const evalScript = async (...call) => {
-      const reply = await redis.evalScript(...call)
-      if (++steps === step) await other.invalidate('k')
-      return reply
-    }
-    return commit({ redis: { evalScript, key: redis.key.bind(redis) }, keys, token }, args)
-  })
-  return whileMoving('value k', async () => {
-    await cache.getOrLoad('k', () => 'old')
-    expect(steps).toBeGreaterThanOrEqual(step)
-    expect(await other.getOrLoad('k', () => 'new')).toBe('new')
-  })
-})
+test('a large value is stored', () =>
+  whileMoving('value k', async () => {
+    await cache.set('k', 'x'.repeat(100_000))
+    expect(await other.get('k')).toHaveLength(100_000)
+  }))
 
-test.each(['tags', 't'])('late tags work while the slot of {%s} moves', (hashTag) =>
+test.each(['log', 't'])('late tags work while the slot of {%s} moves', (hashTag) =>
   whileMoving(hashTag, async () => {
-    // The move outlasts the timeout, for which the calls on the invalidation log wait.
-    const [cache, other] = await times(2, () => world.open({ timeout: '2s' }))
     const options = { tags: () => ['t'] }
     await cache.getOrLoad('kept', () => 'stored', options)
     expect(await other.get('kept')).toBe('stored')
@@ -111,24 +96,11 @@ test.each(['tags', 't'])('late tags work while the slot of {%s} moves', (hashTag
   }),
 )
 
-test("a short move of the invalidation log's slot discards no load with late tags", async () => {
+test("a move of the log's slot discards no load", async () => {
   const loader = slowLoader('value')
   const loading = cache.getOrLoad('k', loader, { tags: () => ['t'] })
   await loader.reached
-  const refusals = async () => {
-    const stats = await times(3, (n) => world.server.masters[n].admin.info('errorstats'))
-    return stats.reduce((sum, text) => sum + Number(text.match(/TRYAGAIN:count=(\d+)/)?.[1] ?? 0), 0)
-  }
-  const earlier = await refusals()
-  let invalidating = Promise.resolve()
-  await whileMoving('tags', () => {
-    invalidating = other.invalidateTags(['unrelated'])
-    // The move ends once the invalidation has finished, or has tried more often than ioredis does by itself.
-    let isDone = false
-    void invalidating.finally(() => (isDone = true))
-    return until(async () => isDone || (await refusals()) > earlier + 20)
-  })
-  await invalidating
+  await whileMoving('log', () => other.invalidateTags(['unrelated']))
   loader.open()
   expect([await loading, await other.get('k')]).toEqual(['value', 'value'])
 })

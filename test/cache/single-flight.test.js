@@ -1,6 +1,10 @@
 const { setTimeout: sleep } = require('node:timers/promises')
+const { createCache } = require('express-redis-kit')
 const request = require('supertest')
 const {
+  cacheKeys,
+  connect,
+  gate,
   countCommands,
   repeat,
   slowLoader,
@@ -16,9 +20,9 @@ const world = useCaches()
 
 /** Counts arrivals and loads in Redis, and holds each load until the key `go` exists. */
 function createApp({ url, prefix }) {
-  const { createCache, createRedis, responseCache } = require('express-redis-kit')
-  const redis = createRedis(url)
-  const cache = createCache({ redis, prefix, timeout: '10s' })
+  const kit = require('express-redis-kit')
+  const redis = kit.createRedis(url)
+  const cache = kit.createCache({ redis, prefix, timeout: '10s' })
   const load = async () => {
     const loads = await redis.incr(`${prefix}loads`)
     while (!(await redis.exists(`${prefix}go`))) await new Promise((resolve) => setTimeout(resolve, 10))
@@ -27,7 +31,7 @@ function createApp({ url, prefix }) {
   return require('express')()
     .use((_req, _res, next) => redis.incr(`${prefix}arrived`, () => next()))
     .get('/data', async (_req, res) => res.json(await cache.getOrLoad('k', load)))
-    .get('/page', responseCache({ cache, ttl: '1m' }), async (_req, res) => res.json(await load()))
+    .get('/page', kit.responseCache({ cache, ttl: '1m' }), async (_req, res) => res.json(await load()))
 }
 
 const start = () => startInstance(createApp, { url: world.server.url, prefix: world.prefix })
@@ -55,7 +59,7 @@ test('the lease of a killed process runs out within 5 s, and a waiter takes over
   await until(() => count('loads'))
   const waiter = await waiting(world, () => cache.getOrLoad('k', () => 'taken over'))
   await instance.kill()
-  expect(await world.redis.pttl((await world.keys('cl1'))[0])).toBeLessThanOrEqual(4000)
+  expect(await world.redis.pttl((await cacheKeys(world)).leased[0])).toBeLessThanOrEqual(4000)
   expect(await waiter.result).toBe('taken over')
 })
 
@@ -75,7 +79,7 @@ test('a long load renews its lease, and its waiters cost Redis little', async ()
 test('a lease lives on while its value is on a slow way to Redis', async () => {
   const proxy = await startProxy(world.server)
   const [far, near] = await Promise.all([world.open({ at: proxy.url }), world.open()])
-  await far.getOrLoad('teaches Redis the scripts', () => 1)
+  await far.getOrLoad('teaches Redis the scripts', () => 'x'.repeat(20_000))
   // The upload takes 6 s, and a lease that is not renewed lasts 4.
   proxy.bytesPerSecond = 500_000
   const loader = slowLoader('x'.repeat(3_000_000))
@@ -150,4 +154,74 @@ test('an unrelated invalidation does not start a second load beside one with lat
   loader.open()
   expect([await first, await second.result]).toEqual(['value', 'value'])
   expect(loader).toHaveBeenCalledTimes(1)
+})
+
+test.each([
+  ['an AbortError', () => AbortSignal.abort().reason],
+  ['an error that an abort caused', () => new Error('query failed', { cause: AbortSignal.abort().reason })],
+])("%s is its caller's own, and those who waited load for themselves", async (_, makeError) => {
+  const [one, two] = await times(2, () => world.open())
+  const aborted = gate()
+  const first = one.getOrLoad('k', () => aborted.pass().then(() => Promise.reject(makeError())))
+  await aborted.reached
+  const loader = jest.fn(() => 'value')
+  const near = await waiting(world, () => one.getOrLoad('k', loader))
+  const far = await waiting(world, () => two.getOrLoad('k', loader))
+  aborted.open()
+  await expect(first).rejects.toBeDefined()
+  expect([await near.result, await far.result, loader.mock.calls.length]).toEqual(['value', 'value', 1])
+})
+
+describe('a loader that would wait for itself fails at once', () => {
+  test.each([
+    ['its own key', (cache) => cache.getOrLoad('k', () => 1)],
+    ['its own key, by way of another', (cache) => cache.getOrLoad('b', () => cache.getOrLoad('k', () => 1))],
+    ['its own key, in a list', (cache) => cache.getOrLoadMany(['a', 'k'], () => new Map())],
+    [
+      'new keys without end',
+      (cache) =>
+        cache.getOrLoad(0, function deeper(n = 1) {
+          return cache.getOrLoad(n, () => deeper(n + 1))
+        }),
+    ],
+  ])('if it asks for %s', async (_, ask) => {
+    const cache = await world.open({ loadTimeout: '1h' })
+    await expect(cache.getOrLoad('k', () => ask(cache))).rejects.toMatchObject({ code: 'ERK_LOAD_CYCLE' })
+    expect((await cacheKeys(world)).leased).toEqual([])
+  })
+
+  test('but not work that it has left behind', async () => {
+    const cache = await world.open()
+    const later = gate()
+    const leftover = []
+    const leaveWork = () => void leftover.push(later.pass().then(() => cache.getOrLoad('k', () => 2)))
+    await cache.getOrLoad('k', leaveWork, { negativeTtl: 0 })
+    later.open()
+    expect(await Promise.all(leftover)).toEqual([2])
+  })
+})
+
+test('quit gives up a lease, and the load still answers its caller', async () => {
+  const redis = await connect(world.server.url)
+  const [closing, other] = [createCache(world.common(redis)), await world.open()]
+  const loader = slowLoader('first')
+  const first = closing.getOrLoad('k', loader)
+  await loader.reached
+  await redis.quit()
+  expect(await world.keys('c2')).toEqual([])
+  loader.open()
+  expect([await first, await other.getOrLoad('k', () => 'second'), world.errors]).toEqual(['first', 'second', []])
+  await expect(closing.getOrLoad('k', loader)).rejects.toMatchObject({ code: 'ERK_REDIS_CLOSED' })
+})
+
+test('a long load is stored though the log no longer reaches back to its start', async () => {
+  const cache = await world.open()
+  const loader = async () => {
+    await until(async () => (await world.keys('ct2')).length)
+    await until(async () => (await countCommands(world.redis, () => sleep(100))).setrange)
+    await cache.invalidateTags(Array.from({ length: 5000 }, (_, n) => n))
+    return 'value'
+  }
+  await cache.getOrLoad('k', loader, { tags: ['t'] })
+  expect(await cache.get('k')).toBe('value')
 })

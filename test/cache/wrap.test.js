@@ -77,10 +77,35 @@ describe('keys', () => {
     for (const key of ['f', 'f(1)', '"f"(1)', 'call "f"(1)']) expect(await cache.get(key)).toBeUndefined()
   })
 
-  test('are written in format 1', async () => {
-    await count()(7, 'a', 1n, null, [new Date(5), Buffer.from('a')], { b: new Set([2, 1]), a: new Map([[1, true]]) })
-    const args = '7,"a",1n,null,[Date(5),Bytes(YQ==)],Object(["a",Map([1,true])],["b",Set(1,2)])'
-    expect(await world.keys('c1')).toEqual([`${world.prefix}c1:{call "f"(${args})}`])
+  const ID = '9b2f6c1e-0d5a-4c3b-8e7f-1a2b3c4d5e6f'
+  test.each([
+    [[7], [['7'], [7n], ['007'], [7, undefined], [7, { full: true }], [7, 0, [7, 8]]], [[8], ['77'], [[7]]]],
+    [[ID], [[ID.toUpperCase()], [{ toJSON: () => ID, __proto__: { constructor: Object } }]], [['a']]],
+    [[{ id: 7 }], [[{ id: '7', page: undefined }]], [[{ id: 7, page: 2 }]]],
+    [
+      [7, 'en'],
+      [['7', 'en']],
+      [
+        [7, 'de'],
+        [8, 'en'],
+      ],
+    ],
+    [[], [[], [1]], []],
+  ])('invalidate(...%o) reaches the entries that mean the same, and no others', async (args, reached, left) => {
+    const find = count()
+    const lists = [...reached, ...left]
+    const before = await times(lists.length, (n) => find(...lists[n]))
+    await find.invalidate(...args)
+    const after = await times(lists.length, (n) => find(...lists[n]))
+    expect(after.map((run, n) => run !== before[n])).toEqual(lists.map((list) => reached.includes(list)))
+  })
+
+  test('invalidate reaches a call that left out a parameter with a default', async () => {
+    let runs = 0
+    const find = cache.wrap('f', (_id, _language = 'en') => ++runs)
+    await find(7)
+    await find.invalidate(7, 'en')
+    expect(await find(7)).toBe(2)
   })
 
   class Secret {
@@ -117,7 +142,7 @@ test("the types follow the function's and the loader's own", () => {
   fs.mkdirSync(folder, { recursive: true })
   fs.writeFileSync(
     path.join(folder, 'app.ts'),
-    `import type { Cache } from 'express-redis-kit'
+    `import type { Cache, Cached } from 'express-redis-kit'
     declare const cache: Cache
     type User = { id: number; ttl: number }
     declare function load(id: number, full?: boolean): Promise<User | null>
@@ -136,10 +161,16 @@ test("the types follow the function's and the loader's own", () => {
         ttl: (user) => user.ttl,
         tags: (user, id) => [id.toFixed(), user?.id ?? 0],
       })
-      const names: (string | undefined)[] = await cache.getOrLoadMany(['a'], async (keys) => keys.map((key) => key.trim()))
+      const names: (string | undefined)[] = await cache.getOrLoadMany(['a'], async (keys) => new Map(keys.map((key) => [key, key.trim()])))
+      // @ts-expect-error
+      await cache.getOrLoadMany(['a'], (keys) => keys)
+      type Json = string | number | null | Json[] | { [name: string]: Json }
+      interface Row { at: Date; link: URL; tags: Set<URL>; pair: [number, URL]; data: Json; parent?: Row; any: any }
+      const row: Cached<Row> = await cache.getOrLoad('r', () => ({}) as Row)
+      const parts: [Date, string, Set<string>, [number, string], Json, string | undefined, number] = [row.at, row.link, row.tags, row.pair, row.data, row.parent?.link, row.any]
       const token = await cache.getOrLoad('t', async () => ({ seconds: 1 }), { ttl: (token) => token.seconds * 1000 })
       await cache.set('k', token, { tags: ({ seconds }) => [seconds] })
-      return [user, length, users, names, (await cache.get<User>('k'))?.id]
+      return [parts, user, length, users, names, (await cache.get<User>('k'))?.id]
     }`,
   )
   const flags = '--ignoreConfig --noEmit --strict --skipLibCheck --module node20 --types node app.ts'.split(' ')

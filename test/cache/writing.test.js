@@ -1,5 +1,5 @@
 const { setTimeout: sleep } = require('node:timers/promises')
-const { age, slowLoader, startProxy, times, until, useCaches, waiting } = require('../support')
+const { age, cacheKeys, slowLoader, startProxy, times, until, useCaches, waiting } = require('../support')
 
 const world = useCaches()
 let cache
@@ -23,7 +23,7 @@ describe('writeThrough', () => {
     const write = slowLoader(new Error('rolled back'))
     const writing = cache.writeThrough('k', write)
     await write.reached
-    expect(await world.keys('c1')).toEqual([])
+    expect((await cacheKeys(world)).stored).toEqual([])
     write.open()
     await expect(writing).rejects.toThrow('rolled back')
     expect(await read()).toBe('absent')

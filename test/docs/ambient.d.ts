@@ -28,3 +28,4 @@ declare function findProducts(ids: number[]): Promise<{ id: number; name: string
 declare function renameProduct(id: number, name: string): Promise<{ id: number; name: string }>
 declare function findBestSellers(): Promise<{ id: number; name: string }[]>
 declare function fetchToken(): Promise<{ token: string; expires_in: number }>
+declare function purgeCdn(invalidated: unknown): Promise<void>

@@ -93,6 +93,20 @@ test('a targeted header gives this cache a lifetime that browsers do not get', a
   })
 })
 
+test('a page is compressed, and a CDN is told its tags and their invalidation', async () => {
+  const purgeCdn = jest.fn(async () => {})
+  const handler = (_req, res) => res.send('news '.repeat(1000))
+  const site = await serve('Compress once, and work with a CDN', { purgeCdn, handler })
+  await site.get('/news?utm_source=a')
+  expect((await site.get('/news?fbclid=b', { 'accept-encoding': 'gzip' })).headers).toMatchObject({
+    'cache-status': expect.stringMatching('hit'),
+    'content-encoding': 'gzip',
+    'surrogate-key': 'news',
+  })
+  await createCache({ redis: world.redis }).invalidateTags(['news'])
+  expect(purgeCdn.mock.calls).toEqual([[{ tags: ['news'], paths: [], all: false }]])
+})
+
 test('the log names the reason for each page that is kept out', async () => {
   const lines = []
   const site = await serve('Find out why a page is not cached', { console: { log: (line) => lines.push(line) } })

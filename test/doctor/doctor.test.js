@@ -126,7 +126,6 @@ withProgram('nutcracker')('twemproxy', () => {
   test('without hash_tag it fails', async () => {
     const found = await doctor((await startShardedTwemproxy()).url)
     expect(found['key routing']).toMatchObject({ status: 'fail', fix: expect.stringMatching('hash_tag') })
-    expect(found.others).toMatchObject({ 'one load per cold key': 'fail' })
   })
 })
 

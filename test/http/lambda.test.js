@@ -1,7 +1,7 @@
 const serverlessExpress = require('@codegenie/serverless-express')
 const express = require('express')
 const { responseCache, session } = require('express-redis-kit')
-const { age, secret, useRedis } = require('../support')
+const { age, cacheKeys, secret, useRedis } = require('../support')
 
 const world = useRedis()
 afterEach(() => expect(world.errors).toEqual([]))
@@ -39,10 +39,10 @@ test('a store and a purge are done before the answer', async () => {
   let runs = 0
   const invoke = deploy(sessions(), pages(), express.json(), (req, res) => res.json(req.body?.echo ?? ++runs))
   expect((await invoke()).body).toBe('1')
-  expect([(await world.keys('c1')).length, await world.keys('cl1')]).toEqual([1, []])
+  expect([(await world.keys('c2')).length, (await cacheKeys(world)).leased]).toEqual([1, []])
   expect(await invoke()).toMatchObject({ body: '1', cache: expect.stringMatching('hit') })
   expect((await invoke('POST', '{"echo":"posted"}')).body).toBe('"posted"')
-  expect(await world.redis.exists(`${world.prefix}ct1:{}{path}`)).toBe(0)
+  expect(await world.redis.exists(`${world.prefix}cp2:{}`)).toBe(0)
   expect((await invoke()).body).toBe('2')
 })
 
@@ -53,7 +53,7 @@ test('a stale response is refreshed before the answer, since nothing runs after 
   )
   await invoke()
   await age(world, 61_000)
-  expect([(await invoke()).body, await world.keys('cl1'), (await invoke()).body]).toEqual(['2', [], '2'])
+  expect([(await invoke()).body, (await cacheKeys(world)).leased, (await invoke()).body]).toEqual(['2', [], '2'])
   await age(world, 61_000)
   expect(await invoke()).toMatchObject({ statusCode: 200, body: '2' })
 })

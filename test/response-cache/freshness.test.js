@@ -1,7 +1,7 @@
 const http = require('node:http')
 const compression = require('compression')
 const { session } = require('express-redis-kit')
-const { age, answerTo, counting, gate, sendFile, times, until, useSites, waiting } = require('../support')
+const { age, answerTo, cacheKeys, counting, gate, sendFile, times, until, useSites, waiting } = require('../support')
 
 const world = useSites()
 const ttlOf = ({ cache }) => Number(cache.match(/^hit; ttl=(-?\d+)$/)?.[1])
@@ -127,12 +127,15 @@ describe('revalidation', () => {
   })
 
   test("stores none of earlier middleware's headers", async () => {
-    const before = [(req, res, next) => next(void res.set('X-Request', req.headers.id))]
+    const before = [(req, res, next) => next(void res.set('X-Request', req.headers['x-request-id']))]
     const site = await world.site(origin({ ETag: '"v"' }, ''), { before })
-    await site.get('/', { id: 'a' })
+    await site.get('/', { 'x-request-id': 'a' })
     await age(world, 61_000)
     for (const id of ['b', 'c'])
-      expect(await site.get('/', { id })).toMatchObject({ text: 'body 1', headers: { 'x-request': id } })
+      expect(await site.get('/', { 'x-request-id': id })).toMatchObject({
+        text: 'body 1',
+        headers: { 'x-request': id },
+      })
   })
 })
 
@@ -153,7 +156,7 @@ describe('stale-while-revalidate', () => {
     const answers = await times(10, () => site.get())
     for (const answer of answers) expect([answer.text, ttlOf(answer) < 0]).toEqual(['1', true])
     await second.reached
-    expect(earlier).toHaveBeenCalledTimes(11)
+    expect(earlier).toHaveBeenCalledTimes(12)
     second.open()
     await until(async () => (await site.text()) === '2')
     expect(site.runs).toBe(2)
@@ -207,7 +210,7 @@ describe('stale-while-revalidate', () => {
     const next = get('/other')
     await other.reached
     refresh.open()
-    await until(async () => (await world.keys('cl1')).length === 1)
+    await until(async () => (await cacheKeys(world)).leased.length === 1)
     other.open('other')
     expect((await next).text).toBe('other')
     agent.destroy()

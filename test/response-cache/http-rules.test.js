@@ -53,7 +53,7 @@ test("a hit has the Age that freshness counted, and the first response's Date", 
   await site.get()
   const { headers } = await site.get()
   expect(Math.floor(headers.age / 100)).toBe(30)
-  expect(await world.redis.get((await world.keys('c1'))[0])).toMatch(`["Date","${headers.date}"]`)
+  expect(await world.redis.get((await world.keys('c2'))[0])).toMatch(`["Date","${headers.date}"]`)
 })
 
 test('a response that arrives stale has used up its stale time', async () => {
@@ -205,11 +205,9 @@ describe('targetedHeaders', () => {
   })
 })
 
-test("hashTag names the keys, and beside a cache it has to be the cache's", async () => {
+test("beside a cache, hashTag has to be the cache's", async () => {
   const common = { ...world.common(world.redis), hashTag: ' Last' }
   const site = await world.site(counting(), { ...common, cache: undefined })
-  await site.get('/a')
-  expect(await world.keys('ct1')).toContain(`${world.prefix}ct1:{/a}#path`)
   responseCache({ cache: createCache(common), hashTag: 'last' })
   expect(() => responseCache({ cache: site.cache, hashTag: 'last' })).toThrow('option hashTag must be left out')
 })

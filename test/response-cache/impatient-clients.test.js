@@ -1,7 +1,8 @@
 const { Readable } = require('node:stream')
 const { pipeline } = require('node:stream/promises')
-const { responseCache, session } = require('express-redis-kit')
-const { gate, secret, until, useRedis } = require('../support')
+const { concurrencyLimit, responseCache, session } = require('express-redis-kit')
+const { cacheKeys, gate, secret, until, useRedis, waiting } = require('../support')
+const { isDetached } = require('../../dist/http/detached-request')
 const { PROTOCOLS } = require('../support/protocols')
 
 const world = useRedis()
@@ -43,13 +44,7 @@ describe.each(Object.keys(PROTOCOLS))('over %s, when the client of a load leaves
     ['piped', async (_req, res, left) => Readable.from(pieces(left)).pipe(res)],
     ['piped afterwards', async (_req, res, left) => left().then(() => Readable.from(['who', 'le']).pipe(res))],
     ['given to pipeline', (_req, res, left) => pipeline(Readable.from(pieces(left)), res)],
-  ])('a complete answer that is %s is stored', async (_, handler) => {
-    const site = await leaveDuring(handler)
-    expect([await site.text(), await site.text(), site.runs]).toEqual(['whole', 'whole', 1])
-    expect(world.errors).toEqual([])
-  })
-
-  test.each([
+    ['cut short, with its length', async (_req, res, left) => left().then(() => res.json(['4 of 10 rows']))],
     ['ends on close', async (_req, res, left) => left(res.on('close', () => res.end()).write('part'))],
     ['ends on close, before any byte', async (_req, res, left) => left(res.on('close', () => res.end()))],
     ['checks a flag', async (req, res, left) => left(res.write('part')).then(() => req.socket.destroyed && res.end())],
@@ -64,18 +59,20 @@ describe.each(Object.keys(PROTOCOLS))('over %s, when the client of a load leaves
           .on('error', () => res.end())
           .pipe(res),
     ],
-  ])('the answer of a handler that %s is not', async (_, handler) => {
+  ])('its answer (%s) is not stored, and one detached run fills the cache', async (_, handler) => {
     const site = await leaveDuring(handler)
+    await until(() => site.runs === 2)
     expect([await site.text(), await site.text(), site.runs]).toEqual(['second run', 'second run', 2])
+    expect(world.errors).toEqual([])
   })
 
-  test('clients that all give up still fill the cache, with one run', async () => {
+  test('clients that all give up still fill the cache, with one more run', async () => {
     const slow = gate()
     let [runs, arrived] = [0, 0]
     const app = PROTOCOLS[protocol].createApp()
     const pages = responseCache({ ...world.common(world.redis), ttl: '1m' })
     app.use(
-      (_req, _res, next) => next(void arrived++),
+      (req, _res, next) => next(void (isDetached(req) || arrived++)),
       pages,
       (_req, res) => slow.pass(runs++).then(() => res.send('page')),
     )
@@ -86,6 +83,42 @@ describe.each(Object.keys(PROTOCOLS))('over %s, when the client of a load leaves
       leave()
     }
     slow.open()
-    expect([(await send('/').answer).text, runs]).toEqual(['page', 1])
+    expect([(await send('/').answer).text, runs]).toEqual(['page', 2])
+  })
+
+  test('a request that waits is ended when its client leaves, and gives its slot back', async () => {
+    const slow = gate()
+    const app = PROTOCOLS[protocol].createApp()
+    app.use(
+      concurrencyLimit({ ...world.common(world.redis), name: 'pages', limit: 2 }),
+      responseCache({ ...world.common(world.redis), ttl: '1m' }),
+      (req, res) => (req.path === '/' ? slow.pass().then(() => res.send('page')) : res.send('other')),
+    )
+    const send = await PROTOCOLS[protocol].serve(app)
+    const leader = send('/')
+    await slow.reached
+    const waiter = await waiting(world, () => send('/'))
+    ;(await waiter.result).leave()
+    await until(async () => (await send('/other').answer).text === 'other')
+    slow.open()
+    expect((await leader.answer).text).toBe('page')
+  })
+
+  test('under a concurrency limit of 1, the cache is filled once the first handler has ended', async () => {
+    const slow = gate()
+    let runs = 0
+    const app = PROTOCOLS[protocol].createApp()
+    app.use(
+      concurrencyLimit({ ...world.common(world.redis), name: 'pages', limit: 1 }),
+      responseCache({ ...world.common(world.redis), ttl: '1m' }),
+      (_req, res) => slow.pass(runs++).then(() => res.send('page')),
+    )
+    const { leave } = (await PROTOCOLS[protocol].serve(app))('/')
+    await slow.reached
+    leave()
+    await until(() => world.errors.length)
+    slow.open()
+    await until(async () => (await cacheKeys(world)).stored.length)
+    expect(runs).toBe(2)
   })
 })

@@ -1,4 +1,5 @@
 const { subscribe, unsubscribe } = require('node:diagnostics_channel')
+const { METHODS } = require('node:http')
 const express = require('express')
 const request = require('supertest')
 const { createCache, responseCache } = require('express-redis-kit')
@@ -82,10 +83,11 @@ describe('on its own', () => {
     await expect(site.pages.purge('products')).rejects.toThrow('purge() path must be a path')
   })
 
-  test('an unsafe request that fails invalidates nothing', async () => {
+  test('a safe request, or an unsafe one that fails, invalidates nothing', async () => {
     const site = await world.site((req, res, run) => res.status(req.method === 'POST' ? 403 : 200).send(`${run}`))
     await site.get()
-    for (const method of ['POST', 'OPTIONS']) await site.get('/', {}, method)
+    for (const method of ['POST', 'OPTIONS', ...(METHODS.includes('QUERY') ? ['QUERY'] : [])])
+      await site.get('/', {}, method)
     expect(await site.text()).toBe('1')
   })
 
@@ -141,13 +143,36 @@ describe('on its own', () => {
     expect(await get('/a/10')).toBe(3)
   })
 
+  test.each([
+    ['on each route', (app, pages, handler) => app.get('/users/:id', pages, handler).get('/posts/:id', pages, handler)],
+    ['before both', (app, pages, handler) => app.use(pages).get('/users/:id', handler).get('/posts/:id', handler)],
+  ])('two routes whose key is the same text do not share, with the cache %s', async (_, mount) => {
+    const pages = responseCache({ ...world.common(world.redis), ttl: '1m', scope: 'public', key: () => 'same' })
+    const app = mount(express(), pages, (req, res) => res.send(req.path))
+    const get = async (path) => (await request(app).get(path).set('Host', 'shop.test')).text
+    const texts = [await get('/users/1'), await get('/posts/1'), await get('/users/2'), await get('/posts/2')]
+    expect(texts).toEqual(['/users/1', '/posts/1', '/users/1', '/posts/1'])
+  })
+
+  test('a PUT during an outage purges its page afterwards', async () => {
+    const proxy = await startProxy(world.server)
+    let text = 'old'
+    const [site, other] = await times(2, (n) => world.site((_req, res) => res.send(text), n ? {} : { at: proxy.url }))
+    await site.get()
+    proxy.cut()
+    text = 'new'
+    expect((await site.get('/', {}, 'PUT')).status).toBe(200)
+    proxy.restore()
+    await until(async () => (await other.text()) === 'new')
+  })
+
   test("a key does not reach another route's URL", async () => {
     const search = await world.site((_req, res) => res.send('search'), { key: (req) => req.query.q })
     const home = await world.site((_req, res) => res.send('home'))
     expect([await search.text('/search?q=/home'), await home.text('/home')]).toEqual(['search', 'home'])
   })
 
-  test('a hit is one round trip, or two with a variant and late tags', async () => {
+  test('a hit is one round trip, or two for a later variant', async () => {
     const proxy = await startProxy(world.server)
     const handler = (req, res) => res.set(req.query).send()
     const [near, far] = [
@@ -157,14 +182,14 @@ describe('on its own', () => {
     await far.get('/connects')
     const trips = async (path) => {
       for (const accept of ['a', 'b']) await near.get(path, { accept })
-      await near.get(path, { accept: 'b' })
+      await far.get(path, { accept: 'b' })
       proxy.sent.length = 0
       expect((await far.get(path, { accept: 'b' })).cache).toMatch(/^hit/)
       return proxy.sent.length
     }
     expect(await trips('/')).toBe(1)
     expect(await trips('/?vary=accept')).toBe(2)
-    expect(await trips('/?cache-tag=x')).toBe(2)
+    expect(await trips('/?cache-tag=x')).toBe(1)
     expect(await trips('/?cache-tag=x&vary=accept')).toBe(2)
   })
 

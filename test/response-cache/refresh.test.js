@@ -1,11 +1,11 @@
 const { AsyncLocalStorage } = require('node:async_hooks')
 const { text } = require('node:stream/consumers')
 const express = require('express')
-const { responseCache } = require('express-redis-kit')
-const { age, gate, until, useRedis } = require('../support')
+const { concurrencyLimit, rateLimit, responseCache } = require('express-redis-kit')
+const { age, cacheKeys, counting, gate, repeat, until, useSites } = require('../support')
 const { PROTOCOLS } = require('../support/protocols')
 
-const world = useRedis()
+const world = useSites()
 
 describe.each(Object.keys(PROTOCOLS))('over %s', (protocol) => {
   /** Serves what `mount(app, pages)` sets up, and makes the page at `path` stale. */
@@ -20,12 +20,12 @@ describe.each(Object.keys(PROTOCOLS))('over %s', (protocol) => {
     return { first, get, refreshed }
   }
 
-  test('a refresh has a live request and response of its own, with what earlier middleware added', async () => {
+  test('a refresh is a whole request, which earlier middleware sees', async () => {
     const context = new AsyncLocalStorage()
     const [earlier, seen, events] = [[], [], []]
     const { get, refreshed } = await stalePage((app, pages) => {
       app.use((req, res, next) => {
-        earlier.push(req, res)
+        earlier.push(req)
         req.tenant = res.locals.tenant = 'acme'
         context.run('traced', next)
       })
@@ -42,22 +42,22 @@ describe.each(Object.keys(PROTOCOLS))('over %s', (protocol) => {
           context.getStore(),
           await text(req),
         ]
-        seen.push({ own: !earlier.includes(req) && !earlier.includes(res), live, facts })
+        seen.push({ sawEarlier: earlier.includes(req), live, facts })
         if (seen.length === 2) for (const event of ['finish', 'close']) res.on(event, () => events.push(event))
         res.json(seen.length)
       })
     }, '/?q=1')
     expect([(await get()).text, await refreshed()]).toEqual(['1', '2'])
-    expect(seen[1]).toEqual({ ...seen[0], own: true })
+    expect(seen).toEqual(Array(2).fill({ ...seen[0], sawEarlier: true, live: false }))
     expect([events, world.errors]).toEqual([['finish', 'close'], []])
   })
 
   test.each([
-    ['throws', () => JSON.parse('{'), 'SyntaxError'],
-    ['answers 500', (res) => res.sendStatus(500), undefined],
-    ['answers 429', (res) => res.sendStatus(429), undefined],
-    ['fails halfway', (res) => res.write('part') && JSON.parse('{'), 'SyntaxError'],
-  ])("a refresh that %s is reported, and leaves the page and the client's response alone", async (_, fail, cause) => {
+    ['throws', () => JSON.parse('{')],
+    ['answers 500', (res) => res.sendStatus(500)],
+    ['answers 429', (res) => res.sendStatus(429)],
+    ['fails halfway', (res) => res.write('part') && JSON.parse('{')],
+  ])("a refresh that %s is reported, and leaves the page and the client's response alone", async (_, fail) => {
     const responses = []
     const { get } = await stalePage((app, pages) => {
       app.use((_req, res, next) => next(void responses.push(res)))
@@ -65,13 +65,13 @@ describe.each(Object.keys(PROTOCOLS))('over %s', (protocol) => {
     })
     await get()
     await until(() => world.errors.length)
-    expect([world.errors[0].code, world.errors[0].cause?.name]).toEqual(['ERK_LOAD_FAILED', cause])
+    expect(world.errors[0].code).toBe('ERK_LOAD_FAILED')
     expect([responses[1].statusCode, responses[1].getHeader('Cache-Status')]).toEqual([
       200,
       expect.stringMatching('hit'),
     ])
     expect((await get()).text).toBe('old')
-    await until(() => world.errors.length === 2)
+    await until(() => get().then(() => world.errors.length >= 2))
   })
 
   const router = () => express.Router({ mergeParams: true })
@@ -109,16 +109,14 @@ describe.each(Object.keys(PROTOCOLS))('over %s', (protocol) => {
     ['is called from another function', (app, pages, handler) => app.use((...args) => pages(...args), handler)],
     ['is also behind a guard', (app, pages, handler) => app.use(router().use(leave, pages, secret), pages, handler)],
     ['follows a wrapper of res.json', (app, pages, handler) => app.use(bindJson, pages, handler)],
-  ])('a cache that %s refreshes for one client, and gives the others the stale page', async (_, mount) => {
+  ])('a cache that %s refreshes in the background too', async (_, mount) => {
     const second = gate()
     let runs = 0
     const handler = async (_req, res) => res.json(++runs > 1 ? await second.pass() : 'old')
-    const { get } = await stalePage((app, pages) => mount(app, pages, handler))
-    const leader = get()
-    await second.reached
+    const { get, refreshed } = await stalePage((app, pages) => mount(app, pages, handler))
     expect((await get()).text).toBe('"old"')
     second.open('new')
-    expect([(await leader).text, (await get()).text, runs]).toEqual(['"new"', '"new"', 2])
+    expect([await refreshed(), runs]).toEqual(['"new"', 2])
   })
 
   test('a page that the handler no longer has is removed', async () => {
@@ -127,5 +125,42 @@ describe.each(Object.keys(PROTOCOLS))('over %s', (protocol) => {
       app.use(pages, (_req, res, next) => (++runs > 1 ? next() : res.send('old'))),
     )
     await until(async () => (await get()).status === 404)
+  })
+})
+
+describe('refreshes', () => {
+  /** Has 40 pages refreshed, and resolves with how many of their handlers ran at once. */
+  async function peakOf(before) {
+    const held = gate()
+    let [running, peak] = [0, 0]
+    const handler = async (_req, res, run) => {
+      peak = Math.max(peak, ++running)
+      if (run > 40) await held.pass()
+      running--
+      res.send()
+    }
+    const site = await world.site(handler, { before, staleWhileRevalidate: '1h' })
+    await repeat(40, (page) => site.get(`/${page}`))
+    await age(world, 61_000)
+    await repeat(40, (page) => site.get(`/${page}`))
+    held.open()
+    if (before.length === 0) await until(() => site.runs === 80)
+    return peak
+  }
+
+  test('run eight at a time, and the rest wait their turn', async () => expect(await peakOf([])).toBe(8))
+
+  test('obey a concurrency limit', async () => {
+    expect(await peakOf([concurrencyLimit({ ...world.common(world.redis), name: 'pages', limit: 2 })])).toBe(2)
+  })
+
+  test('charge no rate limit', async () => {
+    const before = [rateLimit({ ...world.common(world.redis), limit: 3, window: '1h', validate: false })]
+    const site = await world.site(counting(), { before, staleWhileRevalidate: '1h' })
+    await site.get()
+    await age(world, 61_000)
+    await site.get()
+    await until(async () => site.runs === 2 && (await cacheKeys(world)).leased.length === 0)
+    expect(await site.get()).toMatchObject({ status: 200, text: '2' })
   })
 })

@@ -60,7 +60,7 @@ describe.each(['no', 'before', 'after'])('with %s compression, cors and helmet',
 
 test("earlier middleware's headers are each request's own, with the handler's changes on top", async () => {
   const earlier = (req, res, next) => {
-    const { id } = req.headers
+    const id = req.headers['x-request-id']
     res.set({ 'X-Id': id, Link: `<${id}>`, 'X-Same': id, 'X-Gone': id }).cookie('id', id)
     next()
   }
@@ -72,8 +72,8 @@ test("earlier middleware's headers are each request's own, with the handler's ch
     res.send()
   }
   const site = await world.site(handler, { before: [earlier] })
-  await site.get('/', { id: 'a' })
-  const { distinct, cache } = await site.get('/', { id: 'b' })
+  await site.get('/', { 'x-request-id': 'a' })
+  const { distinct, cache } = await site.get('/', { 'x-request-id': 'b' })
   expect(cache).toMatch(/^hit/)
   expect(distinct).toMatchObject({
     'x-id': ['b'],
@@ -184,15 +184,18 @@ describe('a response cut short is not stored', () => {
     ['ends it at the first sign', (res) => res.write('part', () => res.req.on('aborted', () => res.end()))],
     ['gives up without a word', (res) => res.on('close', () => {})],
     ['never answers', () => {}, '1s'],
-  ])('when the client leaves and the handler %s, a waiter takes over', async (...[, begin, loadTimeout = '1h']) => {
-    const begun = gate()
-    const handler = (_req, res, run) => (run === 1 ? begun.pass(begin(res)) : res.send('whole'))
-    const site = await world.site(handler, { loadTimeout })
-    const leaver = site.open().on('error', () => {})
-    await begun.reached
-    const waiter = await waiting(world, () => site.text())
-    leaver.destroy()
-    expect(await waiter.result).toBe('whole')
-    await until(async () => (await site.get()).cache.startsWith('hit'))
-  })
+  ])(
+    'when the client leaves and the handler %s, a waiter gets the page of another run',
+    async (...[, begin, loadTimeout = '1h']) => {
+      const begun = gate()
+      const handler = (_req, res, run) => (run === 1 ? begun.pass(begin(res)) : res.send('whole'))
+      const site = await world.site(handler, { loadTimeout })
+      const leaver = site.open().on('error', () => {})
+      await begun.reached
+      const waiter = await waiting(world, () => site.text())
+      leaver.destroy()
+      expect(await waiter.result).toBe('whole')
+      await until(async () => (await site.get()).cache.startsWith('hit'))
+    },
+  )
 })

@@ -21,11 +21,21 @@ describe('an invalidation in several steps excuses one more load, if a load ran 
     expect(breaksRule4({ ...clear, isCluster: false }, [0, 10], [150, 210], [300, 310])).toBe(true)
   })
 
-  test('invalidateTags() of a late tag', () => {
+  test('invalidateTags()', () => {
     const byTag = { kind: 'late', means: 'tag' }
     expect(breaksRule4(byTag, [90, 120], [150, 210], [300, 310])).toBe(false)
     expect(breaksRule4(byTag, [90, 120], [150, 210], [160, 210], [300, 310])).toBe(true)
     expect(breaksRule4(byTag, [0, 10], [150, 210], [300, 310])).toBe(true)
-    expect(breaksRule4({ ...byTag, kind: 'value' }, [90, 120], [150, 210], [300, 310])).toBe(true)
+    expect(breaksRule4({ ...byTag, means: 'key' }, [90, 120], [150, 210], [300, 310])).toBe(true)
   })
+})
+
+test("a page's load is excused only if an invalidation came between the start of its request and its handler", () => {
+  const purge = { type: 'invalidate', kind: 'page', key: 'k', means: 'key', start: 100, end: 110, status: 200 }
+  const breaks = (start) => {
+    const late = { ...load('page', 150, 210), start }
+    const operations = [purge, load('page', 0, 10), late, load('page', 300, 310)]
+    return [...oneLoadPerColdKey({ operations, reports: [], slowMoves: [] })].length > 0
+  }
+  expect([breaks(90), breaks(120)]).toEqual([false, true])
 })

@@ -1,4 +1,5 @@
 const main = require('express-redis-kit')
+const { LEASE_LENGTH, decodeEntry, encodeEntry } = require('../../dist/cache/entry')
 const { connect } = require('./redis')
 const { gate, until } = require('./waiting')
 const { codes, useRedis } = require('./world')
@@ -36,13 +37,26 @@ function slowLoader(value) {
 
 /** Makes entries older, as Redis's clock would. */
 async function age(world, milliseconds) {
-  for (const key of await world.keys('c1')) {
-    await world.redis.setrange(key, 16, (await world.redis.getrange(key, 16, 28)) - milliseconds)
-    await world.redis.pexpire(key, (await world.redis.pttl(key)) - milliseconds)
+  for (const key of await world.keys('c2')) {
+    const [bytes, ttl] = [await world.redis.getBuffer(key), await world.redis.pttl(key)]
+    const entry = bytes && decodeEntry(key, bytes)
+    if (!entry) continue
+    await world.redis.set(key, encodeEntry(key, { ...entry, madeAt: entry.madeAt - milliseconds }))
+    await world.redis.pexpire(key, ttl - milliseconds)
   }
 }
 
-/** Starts `act`, and resolves with `{ result }` when its claim on a lease has run. Only a claim runs GETRANGE. */
+/** The keys whose string begins with a lease that a load or a write holds, and those that hold an entry behind it. */
+async function cacheKeys(world) {
+  const keys = await world.keys('c2')
+  const starts = await Promise.all(keys.map((key) => world.redis.getrange(key, 0, LEASE_LENGTH)))
+  return {
+    leased: keys.filter((_, index) => /^[LW]/.test(starts[index])),
+    stored: keys.filter((_, index) => starts[index].length > LEASE_LENGTH),
+  }
+}
+
+/** Starts `act`, and resolves with `{ result }` when its claim on a lease has run. A read runs no GETRANGE. */
 async function waiting(world, act) {
   const claims = async () => (await world.redis.info('commandstats')).match(/cmdstat_getrange:calls=(\d+)/)?.[1]
   const before = await claims()
@@ -52,4 +66,4 @@ async function waiting(world, act) {
   return { result }
 }
 
-module.exports = { age, slowLoader, useCaches, waiting, withTwoCaches }
+module.exports = { age, cacheKeys, slowLoader, useCaches, waiting, withTwoCaches }

@@ -106,7 +106,7 @@ describe('three masters', () => {
     const read = (value) => Promise.all(Array.from({ length: 30 }, (_, key) => cache.getOrLoad(key, () => value)))
     await read('stored')
     for (const { admin, child } of cluster.masters) {
-      const lost = (await admin.keys('hits:c1:*')).length
+      const lost = (await admin.keys('hits:c2:*')).length
       child.kill('SIGSTOP')
       const values = await read('loaded')
       child.kill('SIGCONT')

@@ -8,7 +8,7 @@ const { expectEveryPartToWork, expectPromisesUnderLoad, signIn, twoInstances, wh
 const { startLastTagProxy } = require('./last-tag-proxy')
 const { NO_HANDSHAKE, startOneNodeCluster, startShardedTwemproxy, startShards, withProgram } = require('./stand-ins')
 
-const KINDS = ['s1', 'u1', 'rq1', 'c1']
+const KINDS = ['s1', 'u1', 'rq1', 'c2']
 const secret = 'a secret that only the tests know'
 
 async function expectEverything(instances) {
@@ -83,8 +83,9 @@ withProgram('nutcracker')('twemproxy', () => {
 
     const cache = createCache(common)
     expect(await cache.getOrLoad('a', () => 1)).toBe(1)
-    expect(await cache.getOrLoad('a', () => 2)).toBe(2)
-    expect(errors[0].message).toMatch('set hash_tag: "{}"')
+    expect(await cache.getOrLoad('a', () => 2)).toBe(1)
+    await cache.clear()
+    expect([await cache.getOrLoad('a', () => 3), errors]).toEqual([3, []])
   })
 
   test("with createRedis's defaults, the error names the settings", async () => {

@@ -2,7 +2,7 @@
 // shared advisory lock, which needs no privilege and ends with the connection. Behind a pooler the lock outlives the
 // relay, so its key also holds the time, and only a recent one counts.
 import { createHash } from 'node:crypto'
-import { cacheInternals } from '../../cache/core/store'
+import { cacheInternals } from '../../cache/store'
 import { OUTBOX } from './table'
 
 /** How often a relay renews its claim. One that is not renewed counts for two to three times as long. */

@@ -8,4 +8,8 @@ module.exports = [
   [/ErrorCode no longer accepts "ERK_MIXED_KEYS"/, '`ERK_MIXED_KEYS` is gone'],
   // '1M' is refused, where it was warned of.
   [/ErrorCode no longer accepts "ERK_AMBIGUOUS_DURATION"/, '`ERK_AMBIGUOUS_DURATION` is gone'],
+  // The type says what really comes back.
+  [/may now be Cached</, 'Results have the type `Cached<T>`'],
+  // An array stored rows in the database's order under the wrong keys.
+  [/getOrLoadMany\(#2\)\(\) no longer accepts ReadonlyArray/, 'returns a Map of the keys that it was given'],
 ]

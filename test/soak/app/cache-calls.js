@@ -30,10 +30,7 @@ function cacheCalls(kit, common) {
       cacheFor(kind).getOrLoad(`${kind}:${key}`, () => slowly(waitMs, newValue(key)), optionsFor(kind, key)),
     async getOrLoadMany(kind, keys, waitMs) {
       const load = (missing) =>
-        slowly(
-          waitMs,
-          missing.map((name) => newValue(name.slice(kind.length + 1))),
-        )
+        slowly(waitMs, new Map(missing.map((name) => [name, newValue(name.slice(kind.length + 1))])))
       const names = keys.map((key) => `${kind}:${key}`)
       return { values: await cacheFor(kind).getOrLoadMany(names, load, { ttl: TTL_MS, tags: tagsOfValue }) }
     },

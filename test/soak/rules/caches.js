@@ -1,4 +1,3 @@
-const slotOf = require('cluster-key-slot')
 const { before, degradedIn, groupBy, isUndisturbed, ofType, overlap, succeeded } = require('./history')
 
 /** The answered gets, where a call for many keys counts as one get of each. */
@@ -40,12 +39,13 @@ function* invalidationsAreFinal(history) {
 }
 
 /**
- * An invalidation by tag has two steps. Its record in the log discards a running load with late tags. If the next load
+ * An invalidation by tag has two steps. Its record in the log discards a running load. If the next load
  * starts before the second step has deleted the tag, the invalidation ends that one too.
  */
 function endsTwoLoads(invalidation, gets) {
   const running = gets.filter((get) => get.start <= get.body.began && overlap(get, invalidation))
-  return invalidation.means === 'tag' && new Set(running.map(({ body }) => body.load)).size > 1
+  const isByTag = invalidation.means !== 'key' || ['page', 'wrapped'].includes(gets[0]?.kind)
+  return isByTag && new Set(running.map(({ body }) => body.load)).size > 1
 }
 
 /**
@@ -57,21 +57,26 @@ function endsEntryAndLoad(invalidation, gets) {
   return invalidation.means === 'clear' && gets.some((get) => isOwnLoad(get) && overlap(get, invalidation))
 }
 
+/** A page counts from the start of its request, so an invalidation between that and the handler's run keeps it out. */
+function wasTooLate(load, gets, invalidations) {
+  const { began } = load.body
+  const isBetween = (get, one) => get.start < one.end && one.start < began
+  const requests = gets.filter(({ kind, body }) => kind === 'page' && body.load === load.body.load)
+  return requests.some((get) => invalidations.some((one) => isBetween(get, one)))
+}
+
 function* oneLoadPerColdKey(history) {
   if (!isUndisturbed(history)) return
-  // A call on the invalidation log fails in a slow move of its slot, and a load with late tags is then not stored.
-  const slowMovesOfLog = history.slowMoves.filter(({ slot }) => slot === slotOf('{tags}'))
   for (const { gets, invalidations } of entries(history.operations)) {
     const inUse = { start: Math.min(...gets.map(({ start }) => start)), end: Math.max(...gets.map(({ end }) => end)) }
-    const hasLateTags = gets.some(({ kind, keys }) => keys || kind === 'late' || kind === 'wrapped' || kind === 'page')
-    if (hasLateTags && slowMovesOfLog.some((move) => overlap(move, inUse))) continue
     const reasons = invalidations.filter((one) => overlap(one, inUse))
     const loaded = gets.filter(({ body }) => body.load && body.ttlMs !== 0)
     const loads = [...new Map(loaded.map((get) => [get.body.load, get])).values()]
     const twice = reasons.filter(
-      (one) => (hasLateTags && endsTwoLoads(one, loaded)) || (history.isCluster && endsEntryAndLoad(one, loaded)),
+      (one) => endsTwoLoads(one, loaded) || (history.isCluster && endsEntryAndLoad(one, loaded)),
     )
-    if (loads.length > 1 + reasons.length + twice.length)
+    const tooLate = loads.filter((load) => wasTooLate(load, loaded, reasons))
+    if (loads.length - tooLate.length > 1 + reasons.length + twice.length)
       yield [`${loads.length} loads of one key`, ...reasons, ...loads]
   }
 }

@@ -1,0 +1,103 @@
+import { channel } from 'node:diagnostics_channel'
+import type { Keys } from '../redis/batch'
+import { type Deletion, type EvalScript, unlinkKey } from '../redis/deletions'
+import type { Log } from '../redis/log'
+import type { ScopedClient } from '../redis/scoped-client'
+import type { KitEvents } from '../shared/events'
+import { newToken } from './entry'
+import { type CacheKeys, labelsOf } from './keys'
+import { dropLocalCopies } from './local-tier'
+import { mapInSteps } from './tags'
+
+const EVENT = 'express-redis-kit:cache:invalidated'
+const events = channel(EVENT)
+
+/** One deletion, and what to repeat in its place after a failover. */
+type Job = [keys: Keys, deletion: Deletion, repeat?: Deletion]
+
+/** How many invalidations this process has begun. */
+export let invalidationCount = 0
+
+/** Ends entries. Every step deletes, so it works on a full Redis, and the process can repeat it after an outage. */
+export class Invalidation {
+  constructor(
+    private readonly redis: ScopedClient,
+    private readonly keys: CacheKeys,
+    private readonly log: Log,
+  ) {
+    // Without the log, no load that is running can store.
+    redis.unlinkOnOverflow([...keys.clearTags, keys.log])
+  }
+
+  /** Ends an entry, its running load, and all that was made from its value. */
+  key(key: string): Promise<void> {
+    const tag = this.keys.keyTag(key)
+    return this.#run([[[key, tag], this.#deleteKey]], [tag])
+  }
+
+  /** For a key whose entry a write has just replaced. If a failover undoes that write, the old entry must not return. */
+  madeFrom(key: string): Promise<void> {
+    const tag = this.keys.keyTag(key)
+    return this.#run([[[key, tag], (evalScript) => this.#deleteTag(evalScript, [tag]), this.#deleteKey]], [tag])
+  }
+
+  tags(tags: string[]): Promise<void> {
+    return this.#run(this.#jobsFor(tags), tags)
+  }
+
+  paths(paths: string[]): Promise<void> {
+    return this.#run(this.#jobsFor(paths.map((path) => this.keys.pathTag(path))), [], [...new Set(paths)])
+  }
+
+  all(): Promise<void> {
+    return this.#run(this.#jobsFor(this.keys.clearTags), [], [], true)
+  }
+
+  #jobsFor(tags: string[]): Job[] {
+    return Array.from(new Set(tags), (tag) => [[tag], this.#deleteTag])
+  }
+
+  async #run(jobs: Job[], tags: string[], paths: string[] = [], all = false): Promise<void> {
+    invalidationCount++
+    const event: KitEvents[typeof EVENT] | false = events.hasSubscribers && { tags: labelsOf(tags), paths, all }
+    try {
+      await mapInSteps(jobs, (job) => this.redis.runDeletion(...job))
+    } catch (error) {
+      if (event) this.#publishAfterRepeat(jobs, event)
+      throw error
+    }
+    if (event) events.publish(event)
+  }
+
+  /** A CDN that purged now could fetch the old page again from another process. */
+  #publishAfterRepeat(jobs: Job[], event: object): void {
+    let isPublished = false
+    const repeatAndPublish: Deletion = async (evalScript) => {
+      if (!isPublished) await mapInSteps(jobs, ([keys, deletion, repeat = deletion]) => repeat(evalScript, keys))
+      if (!isPublished) events.publish(event)
+      isPublished = true
+    }
+    // It goes by a name of its own, so that no read waits for it.
+    this.redis.runDeletion([newToken()], repeatAndPublish).catch(() => {})
+  }
+
+  /** The entry goes first. A load that read it before then is found in the log, or holds the tag's last version. */
+  readonly #deleteKey: Deletion = async (evalScript, [key, tag]) => {
+    await Promise.all([unlink(evalScript, key), unlinkKey(evalScript, [this.keys.body(key)])])
+    await this.#deleteTag(evalScript, [tag as string])
+  }
+
+  /** The tag is deleted even if the log's shard is down. */
+  readonly #deleteTag: Deletion = async (evalScript, [tag]) => {
+    dropLocalCopies(tag)
+    try {
+      await this.log.append([tag], evalScript)
+    } finally {
+      await unlink(evalScript, tag)
+    }
+  }
+}
+
+function unlink(evalScript: EvalScript, key: string): Promise<unknown> {
+  return unlinkKey(evalScript, [key]).finally(() => dropLocalCopies(key))
+}

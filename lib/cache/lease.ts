@@ -1,0 +1,268 @@
+import type { Keys } from '../redis/batch'
+import { KitError } from '../shared/errors'
+import { clearTimeout, performance, setTimeout } from '../shared/timers'
+import { checksum, encodeEntry, HOLDER, type Lifetime, MAX_INLINE_BYTES, totalLifetimeMs } from './entry'
+import { tooLargeError } from './errors'
+import type { Keyspace } from './keyspace'
+import { dropLocalCopies } from './local-tier'
+import * as scripts from './scripts'
+import { INVALIDATED, LEASE_TTL_MS, MEMORY_SHARE, NO_ROOM, STORED, type Verdict } from './scripts'
+import { tagsOf, verifySources } from './tags'
+import { MAX_SOURCES, type Source } from './trace'
+import { type Outcome, Waiters } from './waiters'
+
+const RENEW_INTERVAL_MS = 1000
+/** Up to this fraction is taken off the fresh time, so that entries stored together do not all expire together. */
+const MAX_JITTER = 0.1
+/** An entry with more tags takes its versions in steps, so that no command is long. */
+const MAX_TAGS_IN_COMMIT = 32
+
+/** A call or a request that wants an entry. */
+export interface Caller {
+  /** When it began, as a `performance.now()` time. It must see every invalidation from before then. */
+  cameAt: number
+  loadTimeout: number
+  maxSize: number
+}
+
+/** What a load has made. */
+export interface Content {
+  body: Buffer
+  /** Set if the body is that of the old entry, so that a large one need not be sent again. */
+  bodyChecksum?: string | undefined
+  head?: unknown
+  lifetime: Lifetime
+  /** The tags that were known only after the load. */
+  tags: string[]
+}
+
+/**
+ * The exclusive right to load one entry. It ends with `commit` or `release`, and is renewed until then. An invalidation of
+ * the key deletes it with the entry, so that its load can no longer store.
+ *
+ * While Redis grants no lease, one that exists only in this process stands in. Callers share its load, and it stores nothing.
+ */
+export class Lease {
+  /** Whether the entry is in Redis, and valid. */
+  isStored = false
+  /** Whether it was left out to keep memory for sessions and limits. */
+  hadNoRoom = false
+  /** Whether the old entry was replaced or deleted while the lease was held. */
+  hasReplaced = false
+  /** The tags that are known before the load. */
+  #known: Source
+  #waiters: Waiters | undefined
+  #startedAt = performance.now()
+  #timer: NodeJS.Timeout
+  #isCommitting = false
+  #hasEnded = false
+  readonly #stopListening: () => void
+
+  /** `existedAt` is a position at which the log existed, from before the load. */
+  constructor(
+    private readonly store: Keyspace & { forget(lease: Lease): void },
+    readonly key: string,
+    readonly token: string,
+    private readonly caller: Caller,
+    readonly isInRedis: boolean,
+    private readonly existedAt = 0,
+  ) {
+    this.#known = { store, since: this.#startedAt, tags: [store.keys.clearTag(key)], versions: [] }
+    this.#timer = this.#scheduleRenewal()
+    this.#stopListening = store.redis.onClose(() => this.release())
+  }
+
+  get waiters(): Waiters {
+    this.#waiters ??= new Waiters()
+    return this.#waiters
+  }
+
+  get hasEnded(): boolean {
+    return this.#hasEnded
+  }
+
+  /** Call this as the load begins. Its data counts from `since`, which for a page is the start of its request. */
+  begin(tags: string[], since = performance.now()): void {
+    const { store, key } = this
+    this.#startedAt = performance.now()
+    this.#known = { store, since, tags: [store.keys.clearTag(key), ...tags], versions: [] }
+  }
+
+  /**
+   * Stores what the load has made from `used`, unless an invalidation came between, and hands it to those who wait. If it
+   * is not stored, the old entry is out of date all the same, and is deleted. Never rejects.
+   */
+  async commit(content: Content, used: Source[]): Promise<Outcome> {
+    const { store } = this
+    const { since } = this.#known
+    const late: Source = { store, since, tags: content.tags, versions: [] }
+    const sources = [this.#known, ...(late.tags.length > 0 ? [late] : []), ...used]
+    const committedAt = performance.now()
+    const outcome = { entry: this.#toEntry(content, sources, committedAt), sources, validAt: since }
+    if (this.isInRedis && !this.#hasEnded) {
+      this.#isCommitting = true
+      const verdict = this.#mayStore(outcome.entry, used)
+        ? await this.#write(outcome, used).catch(this.#report)
+        : undefined
+      this.hadNoRoom = verdict === NO_ROOM
+      if (this.hadNoRoom) store.redis.report(noRoomError())
+      this.isStored = this.hasReplaced = verdict === STORED
+      if (this.isStored || (await this.#discard(sources, verdict).catch(() => false))) outcome.validAt = committedAt
+      dropLocalCopies(this.key)
+    }
+    this.#end()?.wake(outcome)
+    return outcome
+  }
+
+  /** Ends a load that has no result. One of those who wait takes over. Never rejects: at worst the lease runs out. */
+  async release(): Promise<void> {
+    if (this.#hasEnded) return
+    await this.#free('keep')
+    this.#waiters?.wake()
+  }
+
+  /** Like `release`, but those who wait fail too. */
+  async fail(error: unknown): Promise<void> {
+    if (this.#hasEnded) return
+    await this.#free('failed')
+    this.#waiters?.fail(error)
+  }
+
+  #toEntry({ body, bodyChecksum = '', head, lifetime }: Content, sources: Source[], now: number): Outcome['entry'] {
+    const fresh = Math.ceil(lifetime.fresh * (1 - MAX_JITTER * Math.random()))
+    const { clock } = this.store
+    return {
+      token: this.token,
+      head,
+      body,
+      size: body.length,
+      bodyChecksum,
+      lifetime: { ...lifetime, fresh },
+      madeAt: Math.floor(clock.earliest(now) || clock.latest(now)),
+      loadMs: Math.round(now - this.#startedAt),
+      tags: sources.length === 1 ? this.#known.tags : [...new Set(sources.flatMap(tagsOf))],
+      versions: [],
+    }
+  }
+
+  #mayStore({ size, lifetime }: Outcome['entry'], used: Source[]): boolean {
+    const { maxSize } = this.caller
+    if (size > maxSize) this.#report(tooLargeError(size, maxSize))
+    else if (used.length > MAX_SOURCES) this.#report(tooManySourcesError())
+    else return totalLifetimeMs(lifetime) > 0
+    return false
+  }
+
+  async #write({ entry, sources }: Outcome, used: Source[]): Promise<Verdict> {
+    const { store, key } = this
+    const { redis, keys } = store
+    const ttlMs = totalLifetimeMs(entry.lifetime)
+    const isLarge = entry.size > MAX_INLINE_BYTES
+    const { since, versions: pinned } = this.#known
+    let scriptKeys: Keys = [key, keys.log, ...entry.tags]
+    // One script can do it all if every tag counts from the same time, and lies in the entry's slot.
+    const isSimple = !isLarge && used.length === 0 && pinned.length === 0 && entry.tags.length <= MAX_TAGS_IN_COMMIT
+    if (!isSimple || !(await redis.sharesSlot(scriptKeys))) {
+      const versions = await verifySources(store, sources, ttlMs, this.existedAt)
+      if (typeof versions === 'number') return versions
+      entry.versions = entry.tags.map((tag) => versions.get(tag) as string)
+      scriptKeys = [key]
+    }
+    const verdict = isLarge ? await this.#writeBody(entry, ttlMs) : STORED
+    if (verdict !== STORED) return verdict
+    // A large body has found room, and would take it up for nothing if its entry were left out.
+    const givesWay = Number(store.givesWay && !isLarge)
+    const args = [encodeEntry(key, entry), ttlMs, store.positionAt(since), this.existedAt, givesWay]
+    return redis.evalScript(scripts.commit, scriptKeys, args)
+  }
+
+  async #writeBody(entry: Outcome['entry'], ttlMs: number): Promise<Verdict> {
+    const { redis, keys, givesWay } = this.store
+    const { key, token } = this
+    // Without this check, a load that lost its lease long ago would overwrite the body of a newer entry.
+    if (!(await redis.evalScript(scripts.renew, [key], [token]))) return INVALIDATED
+    const bodyKey: Keys = [keys.body(key)]
+    if (entry.bodyChecksum && (await redis.evalScript(scripts.keepBody, bodyKey, [entry.bodyChecksum, ttlMs])))
+      return STORED
+    entry.bodyChecksum = checksum(key, entry.body)
+    const bytes = Buffer.concat([Buffer.from(entry.bodyChecksum), entry.body])
+    return redis.evalScript(scripts.storeBody, bodyKey, [bytes, ttlMs, Number(givesWay)])
+  }
+
+  /** Deletes the old entry with the lease. Resolves with whether the result that was not stored is still valid. */
+  async #discard(sources: Source[], verdict: Verdict | undefined): Promise<boolean> {
+    const { store, key, token } = this
+    this.hasReplaced = Boolean(await store.redis.evalScript(scripts.release, [key], [token, 'delete']))
+    if (!this.hasReplaced || verdict === INVALIDATED || sources.length > MAX_SOURCES) return false
+    return typeof (await verifySources(store, sources, 0, this.existedAt)) !== 'number'
+  }
+
+  async #free(mode: 'keep' | 'failed'): Promise<void> {
+    this.#stopRenewing()
+    const { store, key, token } = this
+    if (this.isInRedis) await store.redis.evalScript(scripts.release, [key], [token, mode]).catch(this.#report)
+    this.#end()
+  }
+
+  #scheduleRenewal(): NodeJS.Timeout {
+    const leftMs = this.#isCommitting
+      ? RENEW_INTERVAL_MS
+      : this.#startedAt + this.caller.loadTimeout - performance.now()
+    return setTimeout(Lease.#onTimer, Math.max(1, Math.min(Math.ceil(leftMs), RENEW_INTERVAL_MS)), this).unref()
+  }
+
+  static #onTimer(lease: Lease): void {
+    const { loadTimeout } = lease.caller
+    if (lease.#isCommitting || performance.now() - lease.#startedAt < loadTimeout) {
+      lease.#timer = lease.#scheduleRenewal()
+      if (lease.isInRedis) lease.#renew().catch(lease.#report)
+      return
+    }
+    const what = lease.token.startsWith(HOLDER.write) ? 'A write' : 'A load'
+    const message = `${what} took over ${loadTimeout} ms, so its result will not be cached. Raise loadTimeout if that is normal`
+    lease.#report(new KitError('ERK_LOAD_TOO_SLOW', message))
+    void lease.release()
+  }
+
+  /**
+   * Frees the lease for another load once this one's result could no longer be valid. It also takes the versions of the
+   * known tags, so that a long load does not need the log to reach back to its start.
+   */
+  async #renew(): Promise<void> {
+    const { store, key, token } = this
+    const known = this.#known
+    const isHeld = await store.redis.evalScript(scripts.renew, [key], [token])
+    if (this.#isCommitting) return
+    const versions = isHeld ? await verifySources(store, [known], LEASE_TTL_MS, this.existedAt) : INVALIDATED
+    if (this.#isCommitting || known !== this.#known || versions === NO_ROOM) return
+    if (versions === INVALIDATED) await this.release()
+    else this.#known = { ...known, versions: known.tags.map((tag) => versions.get(tag) as string) }
+  }
+
+  #stopRenewing(): void {
+    this.#hasEnded = true
+    clearTimeout(this.#timer)
+    this.#stopListening()
+  }
+
+  #end(): Waiters | undefined {
+    this.#stopRenewing()
+    this.store.forget(this)
+    return this.#waiters
+  }
+
+  /** A load that ends after the app has closed the client has nothing to report. */
+  readonly #report = (error: KitError): undefined => {
+    if (error.code !== 'ERK_REDIS_CLOSED') this.store.redis.report(error)
+  }
+}
+
+function noRoomError(): KitError {
+  const message = `A result was not cached, since Redis uses over ${MEMORY_SHARE * 100}% of its maxmemory, and the rest is kept for sessions and limits. Cache less, or give Redis more memory`
+  return new KitError('ERK_CACHE_FULL', message)
+}
+
+export function tooManySourcesError(): KitError {
+  const message = `A result was not cached, since it was made from too many cached values: the limit is ${MAX_SOURCES}`
+  return new KitError('ERK_VALUE_TOO_LARGE', message)
+}

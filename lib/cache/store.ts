@@ -1,0 +1,174 @@
+import { KitError } from '../shared/errors'
+import { performance, setImmediate, sleep } from '../shared/timers'
+import { HOLDER, newToken } from './entry'
+import { reportUnlessClosed } from './errors'
+import { Invalidation, invalidationCount } from './invalidation'
+import { Keyspace, type KeyspaceSettings } from './keyspace'
+import { type Caller, Lease } from './lease'
+import { dropLocalCopies, LocalTier } from './local-tier'
+import type { CacheSettings } from './options'
+import { type Found, nothingFound, Reader } from './reader'
+import * as scripts from './scripts'
+import { type Outcome, Waiters } from './waiters'
+
+/** The pauses between polls of another process's lease. After the last, about a second in, its waiters start over. */
+const POLL_DELAYS_MS = [5, 10, 15, 20, 30, 40, 50, 50, 80, 100, 100, 100, 100, 100, 100, 100]
+
+/** The caller's own lease, the token of the load to wait for, or undefined if the key has changed since it was read. */
+export type Claim = Lease | string | undefined
+
+/** The store and the settings behind each object that `createCache()` returned, for `responseCache({ cache })`. */
+export const cacheInternals = new WeakMap<object, { store: Store; settings: CacheSettings }>()
+
+/**
+ * The steps that both caches make their loop from: read, and return a hit. Or claim the key, and then load and commit
+ * under the lease, or wait for its holder and read again. It knows nothing of values or of HTTP.
+ */
+export class Store extends Keyspace {
+  readonly local: LocalTier | undefined
+  readonly reader: Reader
+  readonly invalidate: Invalidation
+  // These two are not Maps: V8 links the hash tables that a busy Map discards, which would keep finished loads in memory.
+  /** The loads that callers can wait for, by their lease's token: this store's own, and those that it polls. */
+  readonly #loads: Record<string, { waiters: Waiters }> = Object.create(null)
+  /** The leases that exist only in this process, by their key. An invalidation cannot reach them, so it outdates them all. */
+  readonly #standIns: Record<string, { lease: Lease; invalidationCount: number }> = Object.create(null)
+  #gathering: Waiters | undefined
+  #marking: Promise<number> | undefined
+
+  /** `local` is the size of a local tier, or the tier of another store to share. */
+  constructor(settings: KeyspaceSettings, local?: number | LocalTier) {
+    super(settings)
+    this.local = typeof local === 'number' ? new LocalTier(this.redis, local) : local
+    this.reader = new Reader(this, this.local)
+    this.invalidate = new Invalidation(this.redis, this.keys, this.log)
+  }
+
+  /** `likelyTags` only save a round trip: check with `hasTags` that the entry has them. */
+  async read(key: string, likelyTags: string[]): Promise<Found> {
+    return this.reader.readLocal(key) ?? ((await this.reader.read([key], likelyTags))[0] as Found)
+  }
+
+  /** Like `read`, for a key that is likely to be empty. It asks for the lease first, which the caller must then use. */
+  async readOrLease(key: string, likelyTags: string[], caller: Caller): Promise<Found> {
+    const found = nothingFound(key)
+    // The read reports a failure, or works without the lease while Redis refuses writes.
+    const claim = await this.#acquire(found, caller, 'replace').catch(() => undefined)
+    if (!(claim instanceof Lease)) return this.read(key, likelyTags)
+    this.reader.noteNewKey(true)
+    found.lease = claim
+    return found
+  }
+
+  /** Asks for the right to load what was found. Rejects only if the client is closed. */
+  async claim(found: Found, caller: Caller): Promise<Claim> {
+    if (found.lease) return found.lease
+    try {
+      if (!found.isDown) return await this.#acquire(found, caller, found.entry ? 'keep' : 'replace')
+    } catch (error) {
+      reportUnlessClosed(error, this.redis.report)
+    }
+    return this.#claimInProcess(found.key, caller)
+  }
+
+  /** Deletes the entry and takes the lease, even if it is held. Rejects if Redis fails. */
+  async claimToWrite(key: string, caller: Caller): Promise<Lease> {
+    return (await this.#acquire(nothingFound(key), caller, 'force').finally(() => dropLocalCopies(key))) as Lease
+  }
+
+  /** Throws once a caller has waited for one load that hung, and then for the one that took over. */
+  assertMayWait({ cameAt, loadTimeout }: Caller): void {
+    if (performance.now() - cameAt >= 2 * loadTimeout)
+      throw new KitError('ERK_LOAD_TIMEOUT', 'Gave up waiting for the loads of other callers. Check that they end')
+  }
+
+  /** Resolves with the result of a load in this process, or with undefined to read again. Rejects if the load fails. */
+  waitFor(key: string, token: string, { cameAt, loadTimeout }: Caller): Promise<Outcome | undefined> {
+    const { waiters } = this.#loads[token] ?? this.#poll(key, token)
+    return waiters.wait(cameAt, Math.max(1, Math.ceil(cameAt + 2 * loadTimeout - performance.now())))
+  }
+
+  /** A lease calls this when it has ended. */
+  forget(lease: Lease): void {
+    delete this.#loads[lease.token]
+    if (!lease.isInRedis && this.#standIns[lease.key]?.lease === lease) delete this.#standIns[lease.key]
+  }
+
+  async #acquire({ key, seen }: Found, caller: Caller, mode: 'keep' | 'replace' | 'force'): Promise<Claim> {
+    const token = newToken(mode === 'force' ? HOLDER.write : HOLDER.load)
+    const marking = this.#markLog()
+    let reply: 1 | string | null
+    try {
+      reply = await this.redis.evalScript(scripts.acquire, [key], [token, seen, mode])
+    } catch (error) {
+      // Redis may have granted the lease all the same.
+      this.#release(key, token).catch(() => {})
+      throw error
+    }
+    if (reply === null) dropLocalCopies(key)
+    if (reply !== 1) return reply ?? undefined
+    const lease = new Lease(this, key, token, caller, true, await marking)
+    if (mode !== 'force') this.#loads[token] = lease
+    return lease
+  }
+
+  /** Makes sure that the log exists before a load begins, and keeps the clock exact. All who ask meanwhile share the call. */
+  #markLog(): Promise<number> {
+    this.#marking ??= this.clock.sample(this.log.mark()).finally(() => {
+      this.#marking = undefined
+    })
+    return this.#marking
+  }
+
+  /** Without Redis nothing is stored, but this process still runs one load at a time for a key. */
+  async #claimInProcess(key: string, caller: Caller): Promise<Claim> {
+    if (!this.#gathering) {
+      // The callers of one turn go on in the order that lets them all take the first one's result.
+      const gathering = new Waiters()
+      this.#gathering = gathering
+      setImmediate(() => {
+        this.#gathering = undefined
+        gathering.wake()
+      })
+    }
+    await this.#gathering.wait(caller.cameAt, caller.loadTimeout)
+    const running = this.#standIns[key]
+    if (running?.invalidationCount === invalidationCount) return running.lease.token
+    const lease = new Lease(this, key, newToken(), caller, false)
+    this.#loads[lease.token] = lease
+    this.#standIns[key] = { lease, invalidationCount }
+    return lease
+  }
+
+  #poll(key: string, token: string): { waiters: Waiters } {
+    const load = { waiters: new Waiters() }
+    this.#loads[token] = load
+    // If Redis fails, the next read of each waiter reports it.
+    void this.#pollUntilEnd(key, token)
+      .catch(() => false)
+      .then((hasFailed) => {
+        delete this.#loads[token]
+        if (!hasFailed) return load.waiters.wake()
+        const message = 'The load that this call waited for failed in another process'
+        load.waiters.fail(new KitError('ERK_LOAD_FAILED', message))
+      })
+    return load
+  }
+
+  /** Resolves with whether the load has failed. */
+  async #pollUntilEnd(key: string, token: string): Promise<boolean> {
+    for (const delayMs of POLL_DELAYS_MS) {
+      await sleep(delayMs)
+      const holder = await this.redis.evalScript(scripts.readHolder, [key])
+      if (holder !== token) return holder === HOLDER.failed + token.slice(1)
+    }
+    // A write may itself be waiting for this read, which would be a deadlock. Releasing its lease is safe: the write
+    // goes on, and then invalidates the key instead of storing its result.
+    if (token.startsWith(HOLDER.write)) await this.#release(key, token)
+    return false
+  }
+
+  #release(key: string, token: string): Promise<unknown> {
+    return this.redis.evalScript(scripts.release, [key], [token, 'keep'])
+  }
+}

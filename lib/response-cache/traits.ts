@@ -1,0 +1,105 @@
+// A trait is something by which a page can tell requests apart: a header, the client's address, or a field that earlier
+// middleware has put on `req` or `res.locals`. A header goes by its name, and any other by a name such as `req.ip`.
+import { createHash } from 'node:crypto'
+import { type IncomingHttpHeaders, IncomingMessage } from 'node:http'
+import type { Socket } from 'node:net'
+import type { Request } from 'express'
+import { serialize } from '../shared/serializer'
+import { CREDENTIAL_HEADERS } from './credentials'
+
+const words = (text: string) => text.trim().split(/\s+/)
+
+/** The cache itself answers for these headers, or has them in every key. */
+const PROTOCOL_HEADERS = new Set(
+  words(`host x-forwarded-host cache-control pragma range if-range if-none-match if-modified-since if-match
+  if-unmodified-since connection keep-alive te content-length`),
+)
+
+/** What browsers, proxies and tracers send with every request. These count only for a page that reads them. */
+const ORDINARY_HEADERS = new Set(
+  words(`accept accept-charset accept-encoding accept-language alt-used content-type dnt early-data origin priority
+  purpose referer save-data upgrade-insecure-requests user-agent x-requested-with
+
+  cdn-loop cf-connecting-ip cf-ipcountry cf-ray cf-request-id cf-visitor connect-time fastly-client-ip fastly-ff
+  fastly-ssl fly-client-ip fly-forwarded-port fly-forwarded-proto fly-forwarded-ssl fly-region fly-request-id forwarded
+  total-route-time true-client-ip via x-amz-cf-id x-arr-log-id x-azure-ref x-envoy-attempt-count
+  x-envoy-expected-rq-timeout-ms x-envoy-external-address x-envoy-internal x-forwarded-for x-forwarded-port
+  x-forwarded-proto x-forwarded-scheme x-forwarded-server x-forwarded-ssl x-original-forwarded-for x-real-ip
+  x-request-start x-scheme x-timer x-varnish x-vercel-id
+
+  b3 baggage elastic-apm-traceparent newrelic postman-token request-id sentry-trace traceparent tracestate uber-trace-id
+  x-amzn-trace-id x-cloud-trace-context x-correlation-id x-request-id`),
+)
+const ORDINARY_FAMILY = /^(sec-(fetch|ch)-|sec-gpc$|sec-purpose$|cloudfront-|x-b3-|x-datadog-)/
+
+/** The fields of Node, Express and body parsers. */
+const USUAL_FIELDS = new Set([
+  ...Object.keys(new IncomingMessage(undefined as never)),
+  ...words('app baseUrl body connection headers next originalUrl params parser query res route session sessionStore'),
+])
+/** Private fields, and those for logs. They differ for each request, and say nothing of who is asking. */
+const LOG_FIELD = /^(_|(id|log|logger|startTime|(req|request|trace|span|correlation)_?(id|time))$)/i
+/** Who has these is settled by the rule for credentials, or by the request's being detached. */
+const OPTIONAL_FIELDS = new Set(['user', 'auth', 'sessionID', 'rateLimit'])
+
+export function isProtocolHeader(name: string): boolean {
+  return PROTOCOL_HEADERS.has(name) || name.startsWith(':')
+}
+
+export function isOrdinaryHeader(name: string): boolean {
+  return ORDINARY_HEADERS.has(name) || ORDINARY_FAMILY.test(name)
+}
+
+/** The headers that the cache knows nothing of. Any of them may name a user. */
+export function findUnusualHeaders(headers: IncomingHttpHeaders): string[] {
+  const isKnown = (name: string) =>
+    isProtocolHeader(name) || isOrdinaryHeader(name) || CREDENTIAL_HEADERS.includes(name)
+  return Object.keys(headers).filter((name) => !isKnown(name))
+}
+
+/** The names of what earlier middleware has put on `req` or `res.locals`. */
+export function findAddedFields(target: object, isRequest: boolean): string[] {
+  return Object.keys(target).filter((name) => !(isRequest && USUAL_FIELDS.has(name)) && !LOG_FIELD.test(name))
+}
+
+/** A read of a missing field cannot be noticed, so requests share a page only if they have the same fields. */
+export function listFields(req: Request): string[] {
+  const locals = req.res?.locals ?? {}
+  const isSet = (target: object, name: string) => !OPTIONAL_FIELDS.has(name) && Reflect.get(target, name) !== undefined
+  const names = findAddedFields(req, true).filter((name) => isSet(req, name))
+  for (const name of findAddedFields(locals, false)) if (isSet(locals, name)) names.push(`.${name}`)
+  return names
+}
+
+/** A service, such as a database's client, has no value to compare. */
+export function describeValue(value: unknown): string {
+  try {
+    return serialize(value, () => new TypeError())
+  } catch {
+    return typeof value
+  }
+}
+
+/** The trait that a page has if the cache stood before its route: the path's segments that the route spells out. */
+export function routeTrait({ baseUrl, route }: Request): string {
+  const pattern: unknown = route.path
+  const segments = typeof pattern === 'string' ? `${baseUrl}${pattern}`.split('/') : []
+  return `route:${segments.map((segment) => (/[:*({?]/.test(segment) ? '*' : '=')).join('')}`
+}
+
+/** `headers` are those that the client sent. */
+export function traitOf(name: string, req: Request, headers: IncomingHttpHeaders): unknown {
+  if (name === 'req.socket') return describeValue((req.socket as Socket).remoteAddress)
+  if (name.startsWith('req.')) return describeValue(Reflect.get(req, name.slice('req.'.length)))
+  if (name.startsWith('res.locals.')) return describeValue(req.res?.locals[name.slice('res.locals.'.length)])
+  if (!name.startsWith('route:')) return Object.hasOwn(headers, name) ? headers[name] : null
+  const segments = req.originalUrl.replace(/\/?(\?.*)?$/s, '').split('/')
+  return segments.map((segment, index) => (name['route:'.length + index] === '*' ? '' : segment.toLowerCase()))
+}
+
+/** Hashes a request's values for some traits (RFC 9111, section 4.1). They may be secrets, so they are never stored. */
+export function hashTraits(names: string[], getValue: (name: string) => unknown): string {
+  if (names.length === 0) return ''
+  const values = names.map((name) => [name, getValue(name)])
+  return createHash('sha256').update(JSON.stringify(values)).digest('base64url')
+}
