@@ -160,6 +160,7 @@ test('over TLS, the copy is secure', async () => {
   await once(server, 'listening')
   const client = http2.connect(`https://127.0.0.1:${server.address().port}`, { ca })
   atEnd(() => server.close() && client.destroy())
+  server.on('connection', (socket) => atEnd(() => socket.destroy()))
   await once(client.request({ ':path': '/' }).end().resume(), 'close')
   expectSameRequest(handler, { ip: '127.0.0.1', secure: true })
 })
