@@ -3,26 +3,30 @@ import { ServerResponse } from 'node:http'
 import { Writable } from 'node:stream'
 import { isUint8Array } from 'node:util/types'
 import onHeaders from 'on-headers'
-import { getHttp2Stream } from './runtime'
+import { getHttp2Stream, getStatusMessage } from './runtime'
 
-export interface Call {
-  method: 'writeHead' | 'flushHeaders' | 'write' | 'end'
-  args: unknown[]
-  copy: Buffer | undefined
-}
+/** One of the handler's calls. */
+export class Call {
+  #copy: Buffer | undefined
 
-/** Returns the bytes of a `write` or an `end`. From then on, the call does not depend on the app's own buffer. */
-export function copyChunk(call: Call): Buffer {
-  if (call.copy) return call.copy
-  const [chunk, encoding] = call.args
-  if (isUint8Array(chunk)) call.args[0] = call.copy = Buffer.from(chunk)
-  else if (typeof chunk !== 'string') call.copy = Buffer.alloc(0)
-  else call.copy = Buffer.from(chunk, typeof encoding === 'string' ? (encoding as BufferEncoding) : undefined)
-  return call.copy
-}
+  constructor(
+    readonly method: 'writeHead' | 'flushHeaders' | 'write' | 'end',
+    readonly args: unknown[],
+  ) {}
 
-export function findCallback(args: unknown[]): (() => void) | undefined {
-  return args.find((arg) => typeof arg === 'function') as (() => void) | undefined
+  get callback(): (() => void) | undefined {
+    return this.args.find((arg) => typeof arg === 'function') as (() => void) | undefined
+  }
+
+  /** Returns the bytes of a `write` or an `end`. From then on, the call does not depend on the app's own buffer. */
+  copyChunk(): Buffer {
+    if (this.#copy) return this.#copy
+    const [chunk, encoding] = this.args
+    if (isUint8Array(chunk)) this.args[0] = this.#copy = Buffer.from(chunk)
+    else if (typeof chunk !== 'string') this.#copy = Buffer.alloc(0)
+    else this.#copy = Buffer.from(chunk, typeof encoding === 'string' ? (encoding as BufferEncoding) : undefined)
+    return this.#copy
+  }
 }
 
 /** on-headers wraps a `writeHead` in one that first moves its arguments onto `this`. Here it wraps an empty one. */
@@ -32,23 +36,26 @@ onHeaders(headMover as never, () => {})
 /** Does all that `writeHead(...args)` does to a response, and throws what it throws, but sends nothing. */
 export function applyHead(res: ServerResponse, args: unknown[]): void {
   const [status, message] = args as [number, unknown]
-  if (!getHttp2Stream(res)) {
-    const hasMessage = typeof message === 'string'
-    if (hasMessage || res.statusMessage || !(status >= 100 && status <= 999))
-      new ServerResponse({} as never).writeHead(status, hasMessage ? message : res.statusMessage)
-    if (hasMessage) res.statusMessage = message
-  }
+  const hasMessage = typeof message === 'string' && !getHttp2Stream(res)
+  assertValidStatus(res, status, hasMessage ? message : undefined)
+  if (hasMessage) res.statusMessage = message
   headMover.writeHead.apply(res, args)
+}
+
+/** Throws what Node throws for a bad status line. Over HTTP/2, Node checks the status when it is set. */
+export function assertValidStatus(res: ServerResponse, status: number, message = getStatusMessage(res)): void {
+  const isPlain = !message && status >= 100 && status <= 999
+  if (!isPlain && !getHttp2Stream(res)) new ServerResponse({} as never).writeHead(status, message)
 }
 
 /** Throws what Node throws for a bad chunk or encoding, so that the error reaches the caller of a call that is put off. */
 export function assertValidChunk(res: ServerResponse, { method, args }: Call, ended: boolean): void {
   const [chunk, encoding] = args
+  const isPlainText = typeof chunk === 'string' && (typeof encoding !== 'string' || Buffer.isEncoding(encoding))
+  if (isPlainText || ArrayBuffer.isView(chunk)) return
   const isHttp2 = Boolean(getHttp2Stream(res))
   if (method === 'flushHeaders' || (ended && (method === 'end' || isHttp2))) return
   if (method === 'end' && (typeof chunk === 'function' || (isHttp2 ? chunk == null : !chunk))) return
-  const isPlainText = typeof chunk === 'string' && (typeof encoding !== 'string' || Buffer.isEncoding(encoding))
-  if (isPlainText || ArrayBuffer.isView(chunk)) return
   try {
     new Writable({ write() {} }).write(chunk, encoding as BufferEncoding)
   } catch (error) {

@@ -2,7 +2,7 @@
 // queues the handler's calls while a hook waits for Redis.
 import type { ServerResponse } from 'node:http'
 import { nextTick } from '../shared/timers'
-import { applyHead, assertValidChunk, type Call, copyChunk, findCallback } from './arguments'
+import { applyHead, assertValidChunk, assertValidStatus, Call } from './arguments'
 import { addContentLength, setErrorHead } from './headers'
 import type { Gate, Hooks, Wait } from './hooks'
 import { SentState } from './sent-state'
@@ -24,19 +24,41 @@ let inHookOf: ServerResponse | undefined
 export function addHooks(res: ServerResponse, hooks: Hooks): Gate {
   const gated = res as GatedResponse
   const gate = gated[GATE]
-  if (!gate?.isOnTop) return new ResponseGate(gated, [hooks], gate)
-  gate.parts = [hooks, ...gate.parts]
+  if (!gate?.isOnTop) return new ResponseGate(gated, hooks, gate)
+  gate.parts = gate.parts.toSpliced(0, 0, hooks)
   return gate
 }
 
+/** The methods that lead on to the client. */
+class EarlierMethods {
+  readonly writeHead: Method
+  readonly flushHeaders: Method
+  readonly write: Method
+  readonly end: Method
+  setHeader: Method | undefined
+  appendHeader: Method | undefined
+
+  constructor(res: Methods) {
+    this.writeHead = res.writeHead
+    this.flushHeaders = res.flushHeaders
+    this.write = res.write
+    this.end = res.end
+  }
+}
+
+/**
+ * Its parts and calls are not kept in object or array literals. V8 may come to allocate a literal in the old generation,
+ * where it would keep a request or a body in memory until a full garbage collection.
+ */
 class ResponseGate implements Gate {
   status = 0
   streamed = false
   ended = false
+  /** In the order of their turns. */
+  parts: Hooks[]
   readonly depth: number
   readonly #own: Methods
-  /** The methods that lead on to the client. */
-  readonly #earlier: Methods
+  readonly #earlier: EarlierMethods
 
   readonly #calls: Call[] = []
   /** Where the hooks have got to with the first of the calls. */
@@ -44,7 +66,6 @@ class ResponseGate implements Gate {
   #passed: 'nothing' | 'head' | 'end' = 'nothing'
   #isCollectingHead = false
   #letsCallsThrough = false
-  #watchesHeaders = false
   #replacement: { body: Buffer | undefined; isSent: boolean } | undefined
   #failed = false
   /** What the last `write` returned. */
@@ -58,18 +79,17 @@ class ResponseGate implements Gate {
   #holder: Hooks
   #sentState: SentState | undefined
 
-  /** `parts` are in the order of their turns. */
   constructor(
     readonly res: GatedResponse,
-    public parts: [Hooks, ...Hooks[]],
+    hooks: Hooks,
     readonly below: ResponseGate | undefined,
   ) {
     this.depth = below ? below.depth + 1 : 0
-    this.#holder = parts[0]
+    this.parts = Array.of(hooks)
+    this.#holder = hooks
     const own = methodsAt(this.depth)
-    const { writeHead, flushHeaders, write, end, setHeader, appendHeader } = res as Methods
     this.#own = own
-    this.#earlier = { writeHead, flushHeaders, write, end, setHeader, appendHeader }
+    this.#earlier = new EarlierMethods(res)
     res[GATE] = this
     const methods: Methods = res
     methods.writeHead = own.writeHead
@@ -93,7 +113,7 @@ class ResponseGate implements Gate {
 
   get body(): Buffer | undefined {
     const call = this.#calls[0]
-    return call && !this.streamed ? copyChunk(call) : undefined
+    return call && !this.streamed ? call.copyChunk() : undefined
   }
 
   replace(body?: Buffer): void {
@@ -102,8 +122,7 @@ class ResponseGate implements Gate {
   }
 
   watchHeaders(): void {
-    if (this.#watchesHeaders) return
-    this.#watchesHeaders = true
+    if (this.#earlier.setHeader) return
     const methods: Methods = this.res
     this.#earlier.setHeader = methods.setHeader
     this.#earlier.appendHeader = methods.appendHeader
@@ -112,7 +131,7 @@ class ResponseGate implements Gate {
   }
 
   onSetHeader(method: 'setHeader' | 'appendHeader', name: unknown, value: unknown): unknown {
-    const result = this.#earlier[method].call(this.res, name, value)
+    const result = this.#earlier[method]?.call(this.res, name, value)
     if (inHookOf === this.res) return result
     for (const part of this.parts) void this.#callHook(part, part.onHeader, String(name).toLowerCase(), this)
     return result
@@ -123,23 +142,24 @@ class ResponseGate implements Gate {
     else if (this.#passed !== 'nothing') this.#earlier.writeHead.apply(this.res, args)
     else {
       applyHead(this.res, args)
-      if (!this.#isCollectingHead) this.#accept({ method: 'writeHead', args, copy: undefined })
+      if (!this.#isCollectingHead) this.#accept(new Call('writeHead', args))
     }
   }
 
   onCall(method: Call['method'], args: unknown[]): unknown {
     const isOpen = this.#passed === 'end' && !this.#sentState?.putsOffCalls
     if (isOpen || this.#letsCallsThrough) return this.#earlier[method].apply(this.res, args)
-    const call = { method, args, copy: undefined }
+    const call = new Call(method, args)
     assertValidChunk(this.res, call, this.ended)
     if (this.#sentState?.putsOffCalls) return this.#sentState.putOff(() => this.onCall(method, args), method)
     if (this.#passed === 'nothing' && !this.#released) this.#collectHead()
     return this.#accept(call)
   }
 
-  /** Lets later middleware add its headers, which it does in `writeHead`. */
+  /** For an implicit head. Lets later middleware add its headers, which it does in `writeHead`. */
   #collectHead(): void {
     const { res } = this
+    if (res.writeHead === this.#own.writeHead) return void assertValidStatus(res, res.statusCode)
     this.#isCollectingHead = true
     try {
       res.writeHead(res.statusCode)
@@ -200,7 +220,7 @@ class ResponseGate implements Gate {
     }
     if (this.#passed === 'end' || (method !== 'write' && method !== 'end')) return
     for (const part of this.parts) {
-      const wait = part.recording && this.#callHook(part, part.onBody, copyChunk(call), method === 'end', this)
+      const wait = part.recording && this.#callHook(part, part.onBody, call.copyChunk(), method === 'end', this)
       if (wait) yield wait
     }
     if (method !== 'end') return
@@ -237,21 +257,21 @@ class ResponseGate implements Gate {
 
   #sendHead(call: Call): void {
     const { res } = this
-    if (call.method === 'end') addContentLength(res, this.#replacement ? this.#replacement.body : copyChunk(call))
+    if (call.method === 'end') addContentLength(res, this.#replacement ? this.#replacement.body : call.copyChunk())
     this.#pass('writeHead', [res.statusCode])
   }
 
   #send(call: Call): void {
     const { method, args } = call
     if (method === 'writeHead') return
-    if (method === 'end' && this.#replacement?.isSent === false) return void this.#sendReplacement(findCallback(args))
+    if (method === 'end' && this.#replacement?.isSent === false) return void this.#sendReplacement(call.callback)
     const isRecorded = method === 'write' && this.#passed === 'head' && this.#isRecording
-    if (!this.#replacement) this.#pass(method, isRecorded ? [copyChunk(call)] : args)
+    if (!this.#replacement) this.#pass(method, isRecorded ? [call.copyChunk()] : args)
     if (!this.#replacement && !isRecorded) return
     // Other requests wait for a recorded body, so its handler does not wait for a slow client. When nobody needs the
     // body, false pauses its source.
     this.#acceptsMore = isRecorded
-    const callback = findCallback(args)
+    const callback = call.callback
     if (callback) nextTick(callback)
   }
 
@@ -265,14 +285,15 @@ class ResponseGate implements Gate {
     const methods: Methods = this.res
     const { writeHead } = methods
     // Node writes an implicit head through `res`, and later middleware has seen it already.
-    methods.writeHead = this.#earlier.writeHead
+    const isWrapped = writeHead !== this.#own.writeHead
+    if (isWrapped) methods.writeHead = this.#earlier.writeHead
     // HTTP/2 and earlier middleware call `res.write` from `end`. A call from within `write` is the handler's, in a callback.
     this.#letsCallsThrough = method !== 'write'
     try {
       const result = this.#earlier[method].apply(this.res, args)
       if (method === 'write') this.#acceptsMore = result
     } finally {
-      methods.writeHead = writeHead
+      if (isWrapped) methods.writeHead = writeHead
       this.#letsCallsThrough = false
     }
   }

@@ -1,7 +1,7 @@
 // Makes a held response behave, to its handler, as if Node had got the handler's calls.
 import type { ServerResponse } from 'node:http'
 import { clearTimeout, nextTick, setImmediate, setTimeout } from '../shared/timers'
-import { type Call, copyChunk } from './arguments'
+import type { Call } from './arguments'
 import {
   adapterWouldReturnEarly,
   getHttp2Stream,
@@ -88,7 +88,7 @@ export class SentState {
   noteCall(call: Call): boolean {
     const chunk = call.args[0] as Buffer | string | undefined
     // Node would have sent a small buffer by now, so the app may reuse it.
-    if (ArrayBuffer.isView(chunk) && chunk.length < HIGH_WATER_MARK) copyChunk(call)
+    if (ArrayBuffer.isView(chunk) && chunk.length < HIGH_WATER_MARK) call.copyChunk()
     if (call.method === 'write') {
       this.#heldBytes += chunk?.length ?? 0
       this.#wroteAfterEnd = this.#ended
