@@ -159,8 +159,10 @@ test('over TLS, the copy is secure', async () => {
   const server = http2.createSecureServer({ cert: ca, key }, app).listen(0, '127.0.0.1')
   await once(server, 'listening')
   const client = http2.connect(`https://127.0.0.1:${server.address().port}`, { ca })
-  atEnd(() => server.close() && client.destroy())
-  server.on('connection', (socket) => atEnd(() => socket.destroy()))
+  atEnd(() => {
+    client.close()
+    server.close()
+  })
   await once(client.request({ ':path': '/' }).end().resume(), 'close')
   expectSameRequest(handler, { ip: '127.0.0.1', secure: true })
 })

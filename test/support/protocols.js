@@ -50,7 +50,10 @@ const PROTOCOLS = {
       const server = http2.createServer(app).listen(0, '127.0.0.1')
       await once(server, 'listening')
       const client = http2.connect(`http://127.0.0.1:${server.address().port}`)
-      atEnd(() => server.close() && client.destroy())
+      atEnd(() => {
+        server.close()
+        client.destroy()
+      })
       return (path, { method = 'GET', headers } = {}) => {
         const stream = client.request({ ':path': path, ':method': method, ':authority': 'shop.test', ...headers }).end()
         const answer = collect((answer, read, done) =>
