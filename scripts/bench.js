@@ -67,5 +67,6 @@ main(async () => {
     checkout: await compile('.', 'lib', { recursive: true }),
   }
   const examples = await compile('examples', path.join('examples', 'benchmark'), { recursive: false })
-  await run([process.execPath, path.join(examples, 'benchmark', 'main.js'), JSON.stringify(options)])
+  const env = { ...process.env, BENCHMARK: JSON.stringify(options) }
+  await run([process.execPath, path.join(examples, 'benchmark', 'main.js')], { env })
 })

@@ -1,4 +1,4 @@
-// Started by `npm run bench`, which builds what is measured and passes its options as JSON.
+// Started by `npm run bench`, which builds what is measured and passes its options in BENCHMARK.
 import { execFileSync } from 'node:child_process'
 import { writeFileSync } from 'node:fs'
 import { cpus } from 'node:os'
@@ -66,7 +66,7 @@ async function main(options: Options): Promise<void> {
 // The apps end when their parent does.
 for (const signal of ['SIGINT', 'SIGTERM']) process.on(signal, () => stopServers().then(() => process.exit(130)))
 
-main(JSON.parse(process.argv[2] as string)).catch((error: Error) => {
+main(JSON.parse(process.env.BENCHMARK as string)).catch((error: Error) => {
   console.error(error.message)
   process.exit(1)
 })
