@@ -40,16 +40,17 @@ main(async () => {
       copies: { type: 'string' },
       inject: { type: 'string' },
       rounds: { type: 'string' },
+      repeat: { type: 'string', default: '1' },
       chart: { type: 'string', default: 'build/benchmark.svg' },
     },
   })
-  /** @param {'copies' | 'inject' | 'rounds'} option */
+  /** @param {'copies' | 'inject' | 'rounds' | 'repeat'} option */
   const count = (option) => {
     const text = values[option]
     if (text !== undefined && !/^[1-9]\d*$/.test(text)) throw new Error(`--${option} takes a whole number from 1.`)
     return text && Number(text)
   }
-  const counts = { copies: count('copies'), inject: count('inject'), rounds: count('rounds') }
+  const counts = { copies: count('copies'), inject: count('inject'), rounds: count('rounds'), repeat: count('repeat') }
 
   install(values.cpu ? ['Redis'] : ['Redis', 'Postgres', 'wrk'])
   // Installing again would take the packages away from a run beside this one.

@@ -55,7 +55,7 @@ async function serve({ entrant, scenario, redis, postgres }: AppSettings): Promi
 
   const route: RequestHandler[] = []
   if (entrant.deferred) route.push((_req, _res, next) => void setImmediate(next))
-  if (entrant.inject) route.push(waste(entrant.inject))
+  if (entrant.inject !== undefined) route.push(waste(entrant.inject))
   const sessions = entrant.session && (await SESSIONS[entrant.session](context))
   if (sessions) {
     route.push(sessions, (req, res, next) => {

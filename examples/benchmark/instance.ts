@@ -73,7 +73,7 @@ export class Instance {
     await this.#inWaves(0, 50, async (connection, position) => {
       const { id } = JSON.parse(decode(await this.#visit(connection, position)))
       assert.equal(id, this.#lesson(position), `${this.name} gave a wrong answer`)
-      if (!writes) return
+      if (!writes || !this.entrant.session) return
       const visits = decode(await connection.send(this.#format('/visits', position)))
       assert.equal(visits, '2', `${this.name} lost a write to a session`)
     })

@@ -55,8 +55,9 @@ function withCommits(entrant: Entrant, commits: string[]): Entrant[] {
 }
 
 function copiesOf(entrant: Entrant, { copies = 1, inject }: Choices): Entrant[] {
-  const first: Entrant = { ...entrant, name: 'copy 1', side: 'baseline' }
-  const copy = { ...entrant, baselines: { 'copy 1': first } }
+  // Every copy has the middleware that wastes time, so that they differ by that time alone.
+  const first: Entrant = { ...entrant, name: 'copy 1', side: 'baseline', inject: inject && 0 }
+  const copy: Entrant = { ...first, side: 'kit', baselines: { 'copy 1': first } }
   const others = Array.from({ length: copies - 1 }, (_, index) => ({ ...copy, name: `copy ${index + 2}` }))
   return [first, ...others, ...(inject ? [{ ...copy, name: `with ${inject} µs more`, inject }] : [])]
 }

@@ -4,15 +4,18 @@ import { writeFileSync } from 'node:fs'
 import { cpus } from 'node:os'
 import { redisVersion, stopServers } from './deployment'
 import { Instance, type Mode } from './instance'
-import { type Choices, lineUp } from './line-up'
+import { type Choices, type Entrant, lineUp } from './line-up'
 import { cpuMeter } from './meter'
-import { chart, type Section, table } from './report'
+import { chart, pool, type Result, type Section, table } from './report'
 import { SCENARIOS, type Scenario } from './scenarios'
+import { shuffled } from './statistics'
 import { wallClock } from './wall-clock'
 
 interface Options extends Choices {
   scenarios: string[]
   rounds?: number
+  /** How many times each app is started and measured. */
+  repeat: number
   /** The program that runs the apps. */
   node: string
   chart: string
@@ -21,19 +24,28 @@ interface Options extends Choices {
 /** The chart shows the usual traffic. The tables have the rest. */
 const CHARTED = ['all', 'session', 'limit', 'hit']
 
-async function measure(scenario: Scenario, mode: Mode, options: Options): Promise<Section> {
+/** Starts the apps, measures them and stops them. */
+async function race(entrants: Entrant[], scenario: Scenario, mode: Mode, options: Options): Promise<Result[]> {
   const instances: Instance[] = []
   try {
-    for (const entrant of lineUp(scenario, options)) {
+    // In any order, so that no app always has the luck of starting first or last.
+    for (const entrant of shuffled(entrants)) {
       instances.push(await Instance.start(entrant, scenario, [options.node, ...mode.nodeFlags]))
     }
     await Promise.all(instances.map((instance) => instance.prepare()))
-    const results = await mode.measure(instances, scenario, options.rounds)
-    return { title: scenario.title, results, ratio: mode.ratio }
+    return await mode.measure(instances, scenario, options.rounds)
   } finally {
     await Promise.all(instances.map((instance) => instance.stop()))
     await stopServers()
   }
+}
+
+async function measure(scenario: Scenario, mode: Mode, options: Options): Promise<Section> {
+  const entrants = lineUp(scenario, options)
+  const all: Result[] = []
+  for (let run = 0; run < options.repeat; run++) all.push(...(await race(entrants, scenario, mode, options)))
+  const results = entrants.map((entrant) => pool(all.filter((result) => result.entrant === entrant)))
+  return { title: scenario.title, results, ratio: mode.ratio }
 }
 
 async function main(options: Options): Promise<void> {

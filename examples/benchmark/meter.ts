@@ -95,12 +95,12 @@ async function measure(instances: Instance[], scenario: Scenario, rounds?: numbe
     costs: app.laps,
     redisCosts: redis.laps,
     figures: {
-      'app µs': interquartileMean(app.laps).toFixed(1),
-      'mean µs': mean(app.laps).toFixed(0),
-      'Redis µs': interquartileMean(redis.laps).toFixed(1),
-      kB: (Number(bytes[index]) / 1000).toFixed(1),
-      promises: Number(promises[index]).toFixed(1),
-      commands: Number(commands[index]).toFixed(2),
+      'app µs': interquartileMean(app.laps),
+      'mean µs': mean(app.laps),
+      'Redis µs': interquartileMean(redis.laps),
+      kB: Number(bytes[index]) / 1000,
+      promises: Number(promises[index]),
+      commands: Number(commands[index]),
     },
   }))
 }

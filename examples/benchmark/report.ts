@@ -1,5 +1,5 @@
 import type { Entrant } from './line-up'
-import { median, pairedRatios } from './statistics'
+import { mean, median, pairedRatios } from './statistics'
 
 export interface Result {
   name: string
@@ -8,7 +8,7 @@ export interface Result {
   costs: number[]
   redisCosts: number[]
   /** The mode's own columns, by their titles. */
-  figures: Record<string, string>
+  figures: Record<string, number>
 }
 
 export interface Section {
@@ -16,6 +16,18 @@ export interface Section {
   results: Result[]
   /** Sums up the rounds' ratios. */
   ratio(ratios: number[]): string
+}
+
+/** Joins the results of one entrant's runs. */
+export function pool(runs: Result[]): Result {
+  const first = runs[0] as Result
+  const average = (title: string) => [title, mean(runs.flatMap(({ figures }) => figures[title] ?? []))]
+  return {
+    ...first,
+    costs: runs.flatMap(({ costs }) => costs),
+    redisCosts: runs.flatMap(({ redisCosts }) => redisCosts),
+    figures: Object.fromEntries(Object.keys(first.figures).map(average)),
+  }
 }
 
 /** For each round, the speed of one as a multiple of the other's. */
@@ -27,7 +39,10 @@ function fastest(results: Result[], side: Entrant['side']): Result | undefined {
 
 /** A row's cells, by their titles. */
 function cells(result: Result, { results, ratio }: Section): Record<string, string> {
-  const row: Record<string, string> = { '': result.name, ...result.figures }
+  const row: Record<string, string> = { '': result.name }
+  for (const [title, figure] of Object.entries(result.figures)) {
+    row[title] = figure.toFixed(figure < 10 ? 2 : figure < 1000 ? 1 : 0)
+  }
   const compare = (title: string, other: Result | undefined, withRedis = true) => {
     if (!other || other === result) return
     row[`× ${title}`] = ratio(speeds(result, other))

@@ -74,11 +74,11 @@ async function measure(instances: Instance[], { restMs }: Scenario, rounds = 7):
     const costs = bursts.map(({ microseconds, requests }) => microseconds / requests)
     const redisCosts = bursts.map(({ redisMicroseconds, requests }) => redisMicroseconds / requests)
     const figures = {
-      'req/s': (1e6 / median(costs)).toLocaleString('en', { maximumSignificantDigits: 3 }),
-      'p99 ms': median(bursts.map(({ p99Ms }) => p99Ms)).toFixed(1),
-      'Redis µs': median(redisCosts).toFixed(1),
-      'heap MB': ((await instance.probe('heapBytes')) / 1e6).toFixed(0),
-      'bytes a key': [...keys].map(([kind, sizes]) => `${kind} ${mean(sizes).toFixed(0)}`).join(', '),
+      'req/s': 1e6 / median(costs),
+      'p99 ms': median(bursts.map(({ p99Ms }) => p99Ms)),
+      'Redis µs': median(redisCosts),
+      'heap MB': (await instance.probe('heapBytes')) / 1e6,
+      ...Object.fromEntries([...keys].map(([kind, sizes]) => [`${kind} bytes`, mean(sizes)])),
     }
     results.push({ name: instance.name, entrant: instance.entrant, costs, redisCosts, figures })
   }
