@@ -14,6 +14,9 @@ export const NO_LEASE = '-'.repeat(LEASE_LENGTH)
 /** A larger body stays out of the entry. So reading any entry moves few bytes, and a 304 moves no body. */
 export const MAX_INLINE_BYTES = 16_384
 
+/** Up to this many tags, searching a list is quicker than building a table. */
+export const MAX_TAGS_TO_SEARCH = 8
+
 /** The first character of a lease's token says what holds it. A failed load leaves word of that for those who wait. */
 export const HOLDER = { load: 'L', write: 'W', failed: '!' } as const
 
@@ -81,7 +84,7 @@ type Header = [
 
 /** A caller must not use an entry that lacks one of the caller's tags: invalidating that tag would not remove it. */
 export function hasTags({ tags }: Entry, wanted: string[]): boolean {
-  if (wanted.length < 16) return wanted.every((tag) => tags.includes(tag))
+  if (wanted.length <= MAX_TAGS_TO_SEARCH) return wanted.every((tag) => tags.includes(tag))
   const present = new Set(tags)
   return wanted.every((tag) => present.has(tag))
 }

@@ -74,7 +74,6 @@ export class Call implements Caller {
   async getOrLoad(items: Item[], loader: Loader): Promise<void> {
     this.#trace?.assertMayNest()
     for (let open = items, isFirstTry = true; open.length > 0; isFirstTry = false) {
-      if (!isFirstTry) this.store.assertMayWait(this)
       await this.read(open, isFirstTry)
       const toLoad = open.filter((item) => {
         const isHit = this.#takeEntry(item, 'whileRevalidate')
@@ -82,6 +81,7 @@ export class Call implements Caller {
         return !isHit || shouldRefresh(item.found)
       })
       open = toLoad.filter(({ value }) => value === NO_VALUE)
+      if (open.length > 0 && !isFirstTry) this.store.assertMayWait(this)
       if (open.length > 0 && !open[0]?.found.lease) this.#trace?.assertMayWaitFor(open.map(({ key }) => key))
       if (open.length > 0) await this.#loadOrWait(toLoad, loader)
       else if (toLoad.length > 0) this.#loadOrWait(toLoad, loader).catch(() => {})
@@ -100,29 +100,23 @@ export class Call implements Caller {
 
   /** Sets each item's `found` and `body`. With `mayLease`, a single key that is likely to miss gets its lease at once. */
   async read(items: Item[], mayLease = false): Promise<void> {
-    const { store, tags } = this
+    const { store } = this
     const { reader } = store
-    const [first] = items
-    if (mayLease && first && items.length === 1 && reader.expectsMiss(first.key))
-      first.found = await store.readOrLease(first.key, tags, this)
-    else {
-      const remote = items.filter((item) => {
-        const local = reader.readLocal(item.key)
-        if (local) item.found = local
-        return !local
-      })
+    const remote = items.filter((item) => {
+      const local = reader.readLocal(item.key)
+      if (local) item.found = local
+      return !local
+    })
+    const [first] = remote
+    if (first && items.length === 1) {
+      const asksFirst = mayLease && reader.expectsMiss(first.key)
+      first.found = await (asksFirst ? store.readOrLease(first.key, this) : reader.read(first.key, this))
+    } else if (first) {
+      const keys = remote.map(({ key }) => key)
       const reads: Promise<Found[]>[] = []
-      for (let start = 0; start < remote.length; start += KEYS_PER_READ)
-        reads.push(
-          reader.read(
-            remote.slice(start, start + KEYS_PER_READ).map(({ key }) => key),
-            tags,
-          ),
-        )
-      const founds = (reads.length === 1 ? await reads[0] : (await Promise.all(reads)).flat()) as Found[]
-      remote.forEach((item, index) => {
-        item.found = founds[index] as Found
-      })
+      for (let start = 0; start < keys.length; start += KEYS_PER_READ)
+        reads.push(reader.readMany(keys.slice(start, start + KEYS_PER_READ), this))
+      for (const [index, found] of (await Promise.all(reads)).flat().entries()) (remote[index] as Item).found = found
     }
     for (const item of items) item.body = item.found.entry?.body
     const large = items.filter(({ found, body }) => found.entry && !body)
@@ -167,8 +161,11 @@ export class Call implements Caller {
     const work: Promise<void>[] = []
     items.forEach((item, index) => {
       const claim: Claim = claims[index]
-      if (claim instanceof Lease) leases.set(item, claim)
-      else if (claim && item.value === NO_VALUE) work.push(this.#waitFor(item, claim))
+      const isRefresh = item.value !== NO_VALUE
+      if (typeof claim === 'string' && !isRefresh) work.push(this.#waitFor(item, claim))
+      if (!(claim instanceof Lease)) return
+      if (isRefresh && !claim.isInRedis) void claim.release()
+      else leases.set(item, claim)
     })
     if (leases.size > 0) work.push(this.#loadAndRecover(leases, loader))
     await Promise.all(work)
@@ -205,7 +202,7 @@ export class Call implements Caller {
     if (ageMs >= entry.lifetime.fresh + (window ? entry.lifetime[window] : 0)) return false
     item.value = toValue(entry, body, item)
     if (item.value === NO_VALUE) return false
-    this.#trace?.add({ store: this.store, since: readAt, tags: entry.tags, versions: entry.versions, key }, entry)
+    this.#trace?.add({ store: this.store, since: readAt, tags: entry.tags, versions: entry.versions, key }, entry.token)
     return true
   }
 
@@ -226,7 +223,7 @@ export class Call implements Caller {
 
   async #readBody(item: Item): Promise<void> {
     item.body = await this.store.reader.readBody(item.key, item.found.entry as Entry)
-    if (!item.body) item.found.entry = undefined
+    if (!item.body) item.found = { ...item.found, entry: undefined }
   }
 }
 

@@ -83,6 +83,7 @@ export class Invalidation {
 
   /** The entry goes first. A load that read it before then is found in the log, or holds the tag's last version. */
   readonly #deleteKey: Deletion = async (evalScript, [key, tag]) => {
+    dropLocalCopies(tag as string)
     await Promise.all([unlink(evalScript, key), unlinkKey(evalScript, [this.keys.body(key)])])
     await this.#deleteTag(evalScript, [tag as string])
   }

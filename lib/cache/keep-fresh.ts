@@ -21,7 +21,7 @@ export function keepFresh(createCall: () => Call, key: string, loader: Loader, e
   async function refreshIfDue(call: Call): Promise<number> {
     const { store } = call
     const item = call.item(key, key)
-    const found = await store.read(key, call.tags)
+    const found = await store.read(key, call)
     if (found.isDown || signal.aborted) return retryDelayMs
     const dueInMs = found.entry && hasTags(found.entry, call.tags) ? everyMs - found.ageMs : 0
     if (dueInMs > 0) return Math.min(Math.ceil(dueInMs), everyMs)

@@ -102,7 +102,7 @@ export class Lease {
     if (this.isInRedis && !this.#hasEnded) {
       this.#isCommitting = true
       const verdict = this.#mayStore(outcome.entry, used)
-        ? await this.#write(outcome, used).catch(this.#report)
+        ? await this.#write(outcome, used, totalLifetimeMs(content.lifetime)).catch(this.#report)
         : undefined
       this.hadNoRoom = verdict === NO_ROOM
       if (this.hadNoRoom) store.redis.report(noRoomError())
@@ -153,7 +153,7 @@ export class Lease {
     return false
   }
 
-  async #write({ entry, sources }: Outcome, used: Source[]): Promise<Verdict> {
+  async #write({ entry, sources }: Outcome, used: Source[], longestTtlMs: number): Promise<Verdict> {
     const { store, key } = this
     const { redis, keys } = store
     const ttlMs = totalLifetimeMs(entry.lifetime)
@@ -163,7 +163,7 @@ export class Lease {
     // One script can do it all if every tag counts from the same time, and lies in the entry's slot.
     const isSimple = !isLarge && used.length === 0 && pinned.length === 0 && entry.tags.length <= MAX_TAGS_IN_COMMIT
     if (!isSimple || !(await redis.sharesSlot(scriptKeys))) {
-      const versions = await verifySources(store, sources, ttlMs, this.existedAt)
+      const versions = await verifySources(store, sources, longestTtlMs, this.existedAt)
       if (typeof versions === 'number') return versions
       entry.versions = entry.tags.map((tag) => versions.get(tag) as string)
       scriptKeys = [key]
@@ -172,7 +172,7 @@ export class Lease {
     if (verdict !== STORED) return verdict
     // A large body has found room, and would take it up for nothing if its entry were left out.
     const givesWay = Number(store.givesWay && !isLarge)
-    const args = [encodeEntry(key, entry), ttlMs, store.positionAt(since), this.existedAt, givesWay]
+    const args = [encodeEntry(key, entry), ttlMs, store.positionAt(since), this.existedAt, givesWay, longestTtlMs]
     return redis.evalScript(scripts.commit, scriptKeys, args)
   }
 

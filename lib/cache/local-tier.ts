@@ -1,6 +1,7 @@
 import { LRUCache } from 'lru-cache'
 import type { ScopedClient } from '../redis/scoped-client'
 import type { Tracking } from '../redis/tracking'
+import { performance } from '../shared/timers'
 import { OVERHEAD_BYTES, ownCopy } from './copies'
 import { KIND } from './keys'
 
@@ -52,20 +53,23 @@ export class LocalTier {
     return this.#copies.get(key)
   }
 
-  /** Call this before the read is sent, and pass the same array to `finishRead`. No message comes for another prefix. */
-  startRead(keys: string[]): void {
+  /** Runs a read, and keeps the value of each key that does not change meanwhile. No message comes for another prefix. */
+  async keep(keys: string[], read: () => Promise<(Buffer | null)[]>): Promise<(Buffer | null)[]> {
+    const readAt = performance.now()
     for (const key of keys) if (this.#prefixes.some((start) => key.startsWith(start))) this.#pendingReads.set(key, keys)
-  }
-
-  /** Keeps the value of each key that has not changed since `startRead`. */
-  finishRead(keys: string[], values: (Buffer | null)[], readAt: number): void {
-    const { isTrusted } = this
-    keys.forEach((key, index) => {
-      if (this.#pendingReads.get(key) !== keys) return
-      this.changed(key)
-      const bytes = values[index]
-      if (bytes && isTrusted) this.#copies.set(key, { bytes: ownCopy(bytes), readAt })
-    })
+    let values: (Buffer | null)[] = []
+    try {
+      values = await read()
+      return values
+    } finally {
+      const { isTrusted } = this
+      keys.forEach((key, index) => {
+        if (this.#pendingReads.get(key) !== keys) return
+        this.changed(key)
+        const bytes = values[index]
+        if (bytes && isTrusted) this.#copies.set(key, { bytes: ownCopy(bytes), readAt })
+      })
+    }
   }
 
   // Tracking calls the three methods below.

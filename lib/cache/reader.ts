@@ -1,8 +1,9 @@
 import type { Keys } from '../redis/batch'
+import { SharedCalls } from '../redis/shared-calls'
 import { getOrAdd } from '../shared/maps'
 import { performance } from '../shared/timers'
 import { ByteBudget, decodedEntries, ownCopy, shareBody } from './copies'
-import { CHECKSUM_LENGTH, checksum, decodeEntry, type Entry, leaseEnd, tokenBytes } from './entry'
+import { CHECKSUM_LENGTH, checksum, decodeEntry, type Entry, leaseEnd, MAX_TAGS_TO_SEARCH, tokenBytes } from './entry'
 import { corruptEntryError, reportUnlessClosed } from './errors'
 import type { Keyspace } from './keyspace'
 import type { Lease } from './lease'
@@ -14,6 +15,11 @@ const MAX_BYTES_IN_FLIGHT = 4 * 2 ** 20
 const USUAL_ENTRY_BYTES = 4096
 /** The weight of the latest read in the miss rate. */
 const LATEST_READ_WEIGHT = 0.25
+
+/** The tags that a caller expects only save a round trip: check with `hasTags` that the entry has them. */
+export interface Wanted {
+  readonly tags: string[]
+}
 
 /** What a key held. */
 export interface Found {
@@ -43,12 +49,14 @@ const budgets = new WeakMap<object, { entries: ByteBudget; bodies: ByteBudget }>
 export class Reader {
   /** How often the keys that were new to this process missed lately. */
   #missRate = 0
+  readonly #reads: SharedCalls<Found>
   readonly #budget: { entries: ByteBudget; bodies: ByteBudget }
 
   constructor(
     private readonly space: Keyspace,
     private readonly local: LocalTier | undefined,
   ) {
+    this.#reads = new SharedCalls(space.redis)
     this.#budget = getOrAdd(budgets, space.client, () => ({
       entries: new ByteBudget(MAX_BYTES_IN_FLIGHT),
       bodies: new ByteBudget(MAX_BYTES_IN_FLIGHT),
@@ -72,45 +80,55 @@ export class Reader {
     const found = this.#decode(key, copy.bytes, Math.max(copy.readAt, now - MAX_LAG_MS), now)
     const { entry } = found
     if (!entry || found.ageMs >= entry.lifetime.fresh) return undefined
-    return isCurrent(entry, (tag) => local.get(tag)?.bytes.toString('latin1')) ? found : undefined
+    return isCurrent(entry, (tag) => local.get(tag)?.bytes) ? found : undefined
+  }
+
+  /** All who ask for a key in one turn of the event loop share the read. */
+  read(key: string, wanted: Wanted): Promise<Found> {
+    return this.#reads.share(key, () => this.#read([key], wanted, (founds) => founds[0] as Found))
+  }
+
+  readMany(keys: string[], wanted: Wanted): Promise<Found[]> {
+    return this.#read(keys, wanted, (founds) => founds)
   }
 
   /**
-   * Reads the entries together with the tags that they probably have: those that they had last time, or else `likelyTags`.
-   * Only an entry with other tags takes a second round trip.
+   * Reads the entries together with the tags that they probably have: those that they had last time, or else the wanted
+   * ones. Only an entry with other tags takes a second round trip.
    */
-  async read(keys: string[], likelyTags: string[]): Promise<Found[]> {
+  async #read<Result>(keys: string[], wanted: Wanted, toResult: (founds: Found[]) => Result): Promise<Result> {
+    const { clock, redis } = this.space
     const readAt = performance.now()
     const known = keys.map((key) => decodedEntries.get(key))
-    const tags = new Set<string>()
-    let bytes = 0
-    keys.forEach((key, index) => {
-      const copy = known[index]
-      bytes += copy?.bytes.length ?? USUAL_ENTRY_BYTES
-      for (const tag of copy?.entry.tags ?? [this.space.keys.clearTag(key), ...likelyTags]) tags.add(tag)
-    })
+    const likelyTags = (key: string, index: number) =>
+      known[index]?.entry.tags ?? [this.space.keys.clearTag(key), ...wanted.tags]
+    const tags = keys.length === 1 ? likelyTags(keys[0] as string, 0) : [...new Set(keys.flatMap(likelyTags))]
+    const bytes = known.reduce((sum, copy) => sum + (copy?.bytes.length ?? USUAL_ENTRY_BYTES), 0)
+    const turn = this.#budget.entries.take(bytes)
     try {
-      const clockReady = this.space.clock.refresh(readAt)
-      const names = [...keys, ...tags]
-      const values = await this.#mget(names, bytes)
+      if (turn) await turn
+      const clockReady = clock.refresh(readAt)
+      const values = await this.#mget(keys.concat(tags))
       if (clockReady) await clockReady
       const now = performance.now()
-      const versions = toVersions(names, values, keys.length)
+      const versionOf = indexVersions(tags, values, keys.length)
       const doubtful: Found[] = []
       const founds = keys.map((key, index) => {
         const found = this.#decode(key, values[index], readAt, now, known[index])
         if (!known[index]) this.noteNewKey(!found.entry)
-        if (!found.entry || isCurrent(found.entry, (tag) => versions.get(tag))) return found
+        if (!found.entry || isCurrent(found.entry, versionOf)) return found
         // Keys are not read at one instant, so a version proves an invalidation only for an entry that was there before.
         if (found.entry === known[index]?.entry) found.entry = undefined
         else doubtful.push(found)
         return found
       })
       if (doubtful.length > 0) await this.#checkTags(doubtful)
-      return founds
+      return toResult(founds)
     } catch (error) {
-      reportUnlessClosed(error, this.space.redis.report)
-      return keys.map((key) => nothingFound(key, readAt, true))
+      reportUnlessClosed(error, redis.report)
+      return toResult(keys.map((key) => nothingFound(key, readAt, true)))
+    } finally {
+      this.#budget.entries.give(bytes)
     }
   }
 
@@ -138,26 +156,13 @@ export class Reader {
 
   async #checkTags(founds: Found[]): Promise<void> {
     const tags = [...new Set(founds.flatMap(({ entry }) => entry?.tags ?? []))]
-    const versions = toVersions(tags, await this.#mget(tags, 0), 0)
-    for (const found of founds)
-      if (!isCurrent(found.entry as Entry, (tag) => versions.get(tag))) found.entry = undefined
+    const versionOf = indexVersions(tags, await this.#mget(tags), 0)
+    for (const found of founds) if (!isCurrent(found.entry as Entry, versionOf)) found.entry = undefined
   }
 
-  async #mget(keys: string[], bytes: number): Promise<(Buffer | null)[]> {
-    const { local } = this
-    const { entries } = this.#budget
-    const turn = entries.take(bytes)
-    if (turn) await turn
-    const readAt = local ? performance.now() : 0
-    let values: (Buffer | null)[] = []
-    local?.startRead(keys)
-    try {
-      values = await this.space.redis.mget(keys as Keys)
-      return values
-    } finally {
-      entries.give(bytes)
-      local?.finishRead(keys, values, readAt)
-    }
+  #mget(keys: string[]): Promise<(Buffer | null)[]> {
+    const { local, space } = this
+    return local ? local.keep(keys, () => space.redis.mget(keys as Keys)) : space.redis.mget(keys as Keys)
   }
 
   #decode(
@@ -192,13 +197,15 @@ export class Reader {
   }
 }
 
-function toVersions(keys: string[], values: (Buffer | null)[], start: number): Map<string, string | undefined> {
-  const versions = new Map<string, string | undefined>()
-  for (let index = start; index < keys.length; index++)
-    versions.set(keys[index] as string, values[index]?.toString('latin1'))
-  return versions
+type VersionOf = (tag: string) => Buffer | null | undefined
+
+/** The versions of `tags` are in `values`, from `start` on. */
+function indexVersions(tags: string[], values: (Buffer | null)[], start: number): VersionOf {
+  if (tags.length <= MAX_TAGS_TO_SEARCH) return (tag) => (tags.includes(tag) ? values[start + tags.indexOf(tag)] : null)
+  const versions = new Map(tags.map((tag, index) => [tag, values[start + index]]))
+  return (tag) => versions.get(tag)
 }
 
-function isCurrent({ tags, versions }: Entry, versionOf: (tag: string) => string | undefined): boolean {
-  return tags.every((tag, index) => versionOf(tag) === versions[index])
+function isCurrent({ tags, versions }: Entry, versionOf: VersionOf): boolean {
+  return tags.every((tag, index) => versionOf(tag)?.toString('latin1') === versions[index])
 }

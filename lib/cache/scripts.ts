@@ -53,7 +53,7 @@ const ROOM_FUNCTIONS = `
 
 // Once a run has made any write, a full Redis accepts all its later ones. So the scripts that store write with SET alone.
 const TAG_FUNCTIONS = `${ROOM_FUNCTIONS}
-  local values, lastsMs = readKeys(), {}
+  local values, lastsMs, newTtls = readKeys(), {}, {}
   -- Returns a tag's version, after making sure that it has one and outlasts an entry with this TTL.
   -- A new TTL is longer than needed, because each write to a tag drops it from every local tier.
   local function pin(tag, ttlMs, newVersion, givesWay)
@@ -63,9 +63,9 @@ const TAG_FUNCTIONS = `${ROOM_FUNCTIONS}
       if lastsMs[tag] >= ttlMs + ${TAG_MARGIN_MS} then return version end
     elseif givesWay and not takeRoom(#tag) then return false
     else version = newVersion end
-    local newTtlMs = ttlMs * 1.25 + ${2 * TAG_MARGIN_MS}
-    redis.call('SET', tag, version, 'PX', int(newTtlMs))
-    values[tag], lastsMs[tag] = version, newTtlMs
+    newTtls[ttlMs] = newTtls[ttlMs] or int(ttlMs * 1.25 + ${2 * TAG_MARGIN_MS})
+    redis.call('SET', tag, version, 'PX', newTtls[ttlMs])
+    values[tag], lastsMs[tag] = version, ttlMs + ${TAG_MARGIN_MS}
     return version
   end`
 
@@ -140,7 +140,7 @@ export const release = defineScript<1 | null>(
  * of them was invalidated during the load, and adds their versions. Otherwise the caller has done both.
  * KEYS: the entry, and optionally the log and the tags.
  * ARGV: the entry's bytes, its TTL, the log position at which the load began, a position at which the log existed,
- * and 1 if the cache gives way.
+ * 1 if the cache gives way, and the TTL without its jitter.
  * Returns a verdict.
  */
 export const commit = defineScript<Verdict>(
@@ -149,11 +149,11 @@ export const commit = defineScript<Verdict>(
   if not holds(values[key], token) then return ${INVALIDATED} end
   if givesWay and not takeRoom(#key + #bytes) then return ${NO_ROOM} end
   if #KEYS > 1 then
-    local since, versions, ttl = tonumber(ARGV[3]), '', tonumber(ttlMs)
-    ARGV.existedAt = ARGV.existedAt or tonumber(ARGV[4])
+    ARGV.existedAt, ARGV.longestTtlMs = ARGV.existedAt or tonumber(ARGV[4]), ARGV.longestTtlMs or tonumber(ARGV[6])
+    local since, versions = tonumber(ARGV[3]), ''
     for index = 3, #KEYS do
       if mayInclude(KEYS[2], KEYS[index], since, ARGV.existedAt) then return ${INVALIDATED} end
-      versions = versions .. pin(KEYS[index], ttl, token, false)
+      versions = versions .. pin(KEYS[index], ARGV.longestTtlMs, token, false)
     end
     bytes = bytes .. versions
   end

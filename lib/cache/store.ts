@@ -7,7 +7,7 @@ import { Keyspace, type KeyspaceSettings } from './keyspace'
 import { type Caller, Lease } from './lease'
 import { dropLocalCopies, LocalTier } from './local-tier'
 import type { CacheSettings } from './options'
-import { type Found, nothingFound, Reader } from './reader'
+import { type Found, nothingFound, Reader, type Wanted } from './reader'
 import * as scripts from './scripts'
 import { type Outcome, Waiters } from './waiters'
 
@@ -44,17 +44,19 @@ export class Store extends Keyspace {
     this.invalidate = new Invalidation(this.redis, this.keys, this.log)
   }
 
-  /** `likelyTags` only save a round trip: check with `hasTags` that the entry has them. */
-  async read(key: string, likelyTags: string[]): Promise<Found> {
-    return this.reader.readLocal(key) ?? ((await this.reader.read([key], likelyTags))[0] as Found)
+  /** A local hit waits for the end of the turn, because Node sends responses faster when it sends them back to back. */
+  read(key: string, wanted: Wanted): Promise<Found> {
+    const local = this.reader.readLocal(key)
+    if (!local) return this.reader.read(key, wanted)
+    return new Promise((resolve) => this.redis.beforeFlush(() => resolve(local)))
   }
 
   /** Like `read`, for a key that is likely to be empty. It asks for the lease first, which the caller must then use. */
-  async readOrLease(key: string, likelyTags: string[], caller: Caller): Promise<Found> {
+  async readOrLease(key: string, caller: Caller & Wanted): Promise<Found> {
     const found = nothingFound(key)
     // The read reports a failure, or works without the lease while Redis refuses writes.
     const claim = await this.#acquire(found, caller, 'replace').catch(() => undefined)
-    if (!(claim instanceof Lease)) return this.read(key, likelyTags)
+    if (!(claim instanceof Lease)) return this.read(key, caller)
     this.reader.noteNewKey(true)
     found.lease = claim
     return found

@@ -31,7 +31,7 @@ export function startTracing(): void {
 
 export class Trace {
   readonly startedAt = performance.now()
-  /** By their entry, so that a value which is read again counts once. */
+  /** By their entry's token, so that a value which is read again counts once. */
   #sources: Map<unknown, Source> | undefined
   #isOpen = true
   #depth: number

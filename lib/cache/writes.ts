@@ -59,7 +59,7 @@ export async function writeThrough(call: Call, item: Item, write: () => unknown)
 /** A call without the `tags` option keeps the tags of the entry that it replaces. Resolves with undefined if Redis fails. */
 async function claim(call: Call, { key }: Item): Promise<Lease | undefined> {
   const { store } = call
-  const found = call.settings.tags ? undefined : await store.read(key, [])
+  const found = call.settings.tags ? undefined : await store.read(key, call)
   if (found?.isDown) return undefined
   const lease = await store.claimToWrite(key, call).catch(store.redis.report)
   lease?.begin(found?.entry?.tags.filter((tag) => tag !== store.keys.keyTag(key)) ?? call.tags)

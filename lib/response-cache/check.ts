@@ -45,6 +45,8 @@ export class Check {
     this.#foundUserTooLate = watchMountOrder(req, config)
     this.#routeAtCache = req.route
     this.#watch = config.isCautious && isRecorded ? new Watch(req) : undefined
+    // Earlier middleware has picked a language, which the handler may use through a function such as `req.t`.
+    if (visit.res.hasHeader('content-language')) this.#watch?.headers.add('accept-language')
   }
 
   /** Checks the head that the handler has made. `earlier` is the page that it has confirmed with a 304. */
@@ -82,7 +84,6 @@ export class Check {
 
   /** A handler may find its user while it streams. */
   checkEnd(): void {
-    this.stop()
     this.refusal ??= this.#checkSharing()
   }
 

@@ -80,6 +80,15 @@ export function parseHttpDate(value: unknown): number {
   return day.setUTCHours(Number(parts.hour), Number(parts.minute), Number(parts.second))
 }
 
+let lastDate = { second: 0, text: '' }
+
+/** The present time, for a Date header. */
+export function httpDate(): string {
+  const second = Math.floor(Date.now() / 1000)
+  if (second !== lastDate.second) lastDate = { second, text: new Date(second * 1000).toUTCString() }
+  return lastDate.text
+}
+
 /** Whether a request says `no-store` (RFC 9111, section 5.2.1). */
 export function hasNoStore(headers: IncomingHttpHeaders): boolean {
   return parseCacheControl(headers['cache-control']).has('no-store')

@@ -1,4 +1,4 @@
-import { type ServerResponse, STATUS_CODES } from 'node:http'
+import { type OutgoingHttpHeaders, type ServerResponse, STATUS_CODES } from 'node:http'
 import { type Header, snapshotHeaders } from '../http/headers'
 import { getStatusMessage, setStatus } from '../http/runtime'
 import { parseVary } from './fields'
@@ -17,17 +17,18 @@ const NEVER_STORED = new Set(
 export class HeaderDiff {
   /** In lower case. Comparing values is not enough: a handler may set a header to the value that it has in this request. */
   readonly setByHandler = new Set<string>()
-  readonly #snapshot: Header[]
+  readonly #snapshot: OutgoingHttpHeaders
 
   constructor(readonly res: ServerResponse) {
-    this.#snapshot = snapshotHeaders(res)
+    const snapshot = res.getHeaders()
+    // Node adds to an array in place.
+    for (const name in snapshot) if (Array.isArray(snapshot[name])) snapshot[name] = toArray(snapshot[name])
+    this.#snapshot = snapshot
   }
 
   /** The values that a header had before the handler. */
   earlier(lowerName: string): string[] {
-    return toArray(
-      this.#snapshot.find(([name]) => name.length === lowerName.length && name.toLowerCase() === lowerName)?.[1],
-    )
+    return toArray(this.#snapshot[lowerName])
   }
 
   /** The request headers that the handler's output may depend on, in lower case. */
@@ -56,7 +57,7 @@ export class HeaderDiff {
       if (keepsEarlier && values.length > earlier.length) append.push([name, values.slice(earlier.length)])
       else set.push(header)
     }
-    const remove = this.#snapshot.map(([name]) => name).filter((name) => !res.hasHeader(name))
+    const remove = Object.keys(this.#snapshot).filter((name) => !res.hasHeader(name))
     const statusMessage = getStatusMessage(res)
     const message = statusMessage === STATUS_CODES[res.statusCode] ? undefined : statusMessage
     return { status: res.statusCode, message, set, append, remove }
@@ -70,7 +71,8 @@ export class HeaderDiff {
     for (const name of res.getHeaderNames()) if (name !== 'set-cookie') res.removeHeader(name)
     // Node takes the removal of a Date header as a wish to send none.
     res.sendDate = sendDate
-    for (const [name, value] of this.#snapshot) if (!res.hasHeader(name)) res.setHeader(name, value)
+    for (const [name, value = ''] of Object.entries(this.#snapshot))
+      if (!res.hasHeader(name)) res.setHeader(name, value)
     this.setByHandler.clear()
   }
 }

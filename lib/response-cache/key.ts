@@ -17,8 +17,8 @@ const NONE: string[] = []
 export interface PageKey {
   /** The name of the entry. */
   name: string
-  path: string
-  /** The Redis keys of the tags that the entry must have. */
+  url: string
+  /** The Redis keys of the tags that the entry must have. Its path's tag need not be among them: the name implies it. */
   tags: string[]
   /** The unusual headers whose values are part of the name. */
   headers: string[]
@@ -42,12 +42,11 @@ export function createKey(req: Request, res: Response, config: CacheConfig): Pag
   if (user === undefined) return 'no-scope'
 
   const { keys } = config.store
-  const path = extractPath(originalUrl)
   const custom = config.key && parseName(config.key(req), 'What responseCache() option key returns')
   const fields = config.isCautious ? listFields(req) : NONE
   const reload = config.allowReload && asksForReload(headers) ? checkReload(req, config) : undefined
   // A reload's token must not give it a page of its own, or it could never replace anyone else's.
-  const unusual = config.isCautious ? findUnusualHeaders(headers).filter((name) => !reload?.includes(name)) : NONE
+  const unusual = config.isCautious ? findUnusualHeaders(headers, reload ?? NONE) : NONE
 
   const forwardedHost = headers['x-forwarded-host']
   let name = `page ${word(req.protocol)} ${word(getHost(headers))} ${custom ? '' : word(originalUrl)} `
@@ -58,8 +57,16 @@ export function createKey(req: Request, res: Response, config: CacheConfig): Pag
     name += JSON.stringify([user, forwardedHost, route, fields.sort().join(), values])
   }
   const tags = keys.namedTags(typeof config.tags === 'function' ? config.tags(req) : config.tags)
-  tags.push(keys.pathTag(custom ? extractPath(req.baseUrl + custom) : path))
-  return { name, path, tags, headers: unusual, hasCredentials: !config.scope && hasCredentials(req), reload }
+  // With a custom key, `purge` reaches the page by that key too.
+  if (custom) tags.push(keys.pathTag(extractPath(req.baseUrl + custom)))
+  return {
+    name,
+    url: originalUrl,
+    tags,
+    headers: unusual,
+    hasCredentials: !config.scope && hasCredentials(req),
+    reload,
+  }
 }
 
 export function getHost(headers: IncomingHttpHeaders): string {

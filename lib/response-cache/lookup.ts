@@ -1,6 +1,6 @@
 import type { Response } from 'express'
 import { Lease } from '../cache/lease'
-import type { Found } from '../cache/reader'
+import type { Found, Wanted } from '../cache/reader'
 import { copyRequest } from '../http/detached-request'
 import { getTransport, isDisconnected } from '../http/runtime'
 import { setImmediate } from '../shared/timers'
@@ -10,8 +10,9 @@ import { decide } from './decide'
 import { addressDownstream } from './downstream'
 import { publishHit } from './events'
 import { hasNoStore } from './fields'
+import type { Run } from './load'
 import { asMarker, type Page } from './page'
-import { Recorder, type Run } from './recorder'
+import { Recorder } from './recorder'
 import { prepareReply, type Reply, replay } from './replay'
 import { Visit } from './visit'
 
@@ -44,13 +45,13 @@ export class Lookup extends Visit {
           const preparing = prepareReply(res, this.headers, config, found)
           const reply = preparing instanceof Promise ? await preparing : preparing
           if (reply && this.#isOpen) return this.#send(found, reply)
-          found.entry = undefined
+          found = { ...found, entry: undefined }
           break
         }
         case 'select-variant':
           if (++this.#variantReads > MAX_VARIANT_READS) return this.#forward({ found, detail: 'vary' })
           this.#entryKey = config.store.keys.entry(`${key.name} ${decision.variant}`)
-          found = await this.#read(false, found.entry?.tags)
+          found = await this.#read(false, found.entry)
           break
         case 'pass':
           return this.#forward({ found, page: decision.page, detail: decision.detail })
@@ -76,13 +77,12 @@ export class Lookup extends Visit {
     return this.method === 'GET' && !this.headers.range && !hasNoStore(this.headers)
   }
 
-  #read(mayLease = false, likelyTags = this.key.tags): Promise<Found> {
+  #read(mayLease = false, wanted: Wanted = this): Promise<Found> {
     const { store } = this.config
     const entryKey = this.#entryKey
     if (this.isDetached) this.refreshes.noteArrival(entryKey)
-    if (mayLease && store.reader.expectsMiss(entryKey) && this.#mayLoad)
-      return store.readOrLease(entryKey, likelyTags, this)
-    return store.read(entryKey, likelyTags)
+    if (mayLease && store.reader.expectsMiss(entryKey) && this.#mayLoad) return store.readOrLease(entryKey, this)
+    return store.read(entryKey, wanted)
   }
 
   /** Resolves with the outcome if the request has been dealt with, and otherwise with what to decide on next. */
@@ -95,18 +95,17 @@ export class Lookup extends Visit {
       const isStillValid = page && (await this.#read()).entry?.token === page.token
       return this.#forward({ found, page: isStillValid ? page : undefined, lease: claim })
     }
-    if (!claim) return this.#read()
     // Another request is loading the page, which is all that a detached one is for.
-    if (this.isDetached) {
+    if (claim && this.isDetached) {
       res.status(204).end()
       return 'miss'
     }
 
-    this.#hasWaited = true
+    this.#hasWaited ||= Boolean(claim)
     res.once('close', endAbandoned)
     try {
       config.store.assertMayWait(this)
-      const outcome = this.#isOpen ? await config.store.waitFor(found.key, claim, this) : undefined
+      const outcome = claim && this.#isOpen ? await config.store.waitFor(found.key, claim, this) : undefined
       // A marker has no content, so it cannot be out of date.
       if (!outcome || (this.cameAt > outcome.validAt && !asMarker(outcome.entry))) return this.#read()
       return { ...found, entry: outcome.entry, seen: outcome.entry.token, ageMs: 0 }
@@ -128,7 +127,7 @@ export class Lookup extends Visit {
     addressDownstream(res, config, tags)
     const parameters = this.#hasWaited ? 'fwd=uri-miss; collapsed' : `hit; ttl=${Math.floor(ttlMs / 1000)}`
     setCacheStatus(res, cacheStatus ?? parameters + keyParameter(key.headers, head.read))
-    if (!this.isDetached) publishHit(key.path, head.route, ttlMs <= 0)
+    if (!this.isDetached) publishHit(key.url, head.route, ttlMs <= 0)
     if (ttlMs <= 0 && !cacheStatus) this.#refreshInBackground(found)
     res.end(body)
     return ttlMs <= 0 ? 'stale' : 'hit'
@@ -157,7 +156,7 @@ export class Lookup extends Visit {
     if (this.#isOpen) {
       const miss = this.#variantReads ? 'vary-miss' : 'uri-miss'
       const fwd: ForwardReason = detail === 'range' ? 'bypass' : page ? (this.key.reload ? 'request' : 'stale') : miss
-      new Recorder(this, { found, page, lease, detail, body, fwd }).start()
+      new Recorder(this, { found, page, lease, detail, body, fwd })
       this.trace.run(this.next)
     } else {
       void lease?.release()

@@ -18,7 +18,7 @@ const PROTOCOL_HEADERS = new Set(
 /** What browsers, proxies and tracers send with every request. These count only for a page that reads them. */
 const ORDINARY_HEADERS = new Set(
   words(`accept accept-charset accept-encoding accept-language alt-used content-type dnt early-data origin priority
-  purpose referer save-data upgrade-insecure-requests user-agent x-requested-with
+  purpose referer save-data sec-fetch-dest sec-fetch-mode sec-fetch-site upgrade-insecure-requests user-agent x-requested-with
 
   cdn-loop cf-connecting-ip cf-ipcountry cf-ray cf-request-id cf-visitor connect-time fastly-client-ip fastly-ff
   fastly-ssl fly-client-ip fly-forwarded-port fly-forwarded-proto fly-forwarded-ssl fly-region fly-request-id forwarded
@@ -31,6 +31,7 @@ const ORDINARY_HEADERS = new Set(
   x-amzn-trace-id x-cloud-trace-context x-correlation-id x-request-id`),
 )
 const ORDINARY_FAMILY = /^(sec-(fetch|ch)-|sec-gpc$|sec-purpose$|cloudfront-|x-b3-|x-datadog-)/
+const KNOWN_HEADERS = new Set([...PROTOCOL_HEADERS, ...ORDINARY_HEADERS, ...CREDENTIAL_HEADERS])
 
 /** The fields of Node, Express and body parsers. */
 const USUAL_FIELDS = new Set([
@@ -42,6 +43,8 @@ const LOG_FIELD = /^(_|(id|log|logger|startTime|(req|request|trace|span|correlat
 /** Who has these is settled by the rule for credentials, or by the request's being detached. */
 const OPTIONAL_FIELDS = new Set(['user', 'auth', 'sessionID', 'rateLimit'])
 
+const NOT_DATA = new TypeError('Not data')
+
 export function isProtocolHeader(name: string): boolean {
   return PROTOCOL_HEADERS.has(name) || name.startsWith(':')
 }
@@ -50,11 +53,13 @@ export function isOrdinaryHeader(name: string): boolean {
   return ORDINARY_HEADERS.has(name) || ORDINARY_FAMILY.test(name)
 }
 
-/** The headers that the cache knows nothing of. Any of them may name a user. */
-export function findUnusualHeaders(headers: IncomingHttpHeaders): string[] {
-  const isKnown = (name: string) =>
-    isProtocolHeader(name) || isOrdinaryHeader(name) || CREDENTIAL_HEADERS.includes(name)
-  return Object.keys(headers).filter((name) => !isKnown(name))
+/** The headers that the cache knows nothing of, other than those in `exempt`. Any of them may name a user. */
+export function findUnusualHeaders(headers: IncomingHttpHeaders, exempt: string[]): string[] {
+  const names: string[] = []
+  for (const name in headers)
+    if (!KNOWN_HEADERS.has(name) && !ORDINARY_FAMILY.test(name) && name[0] !== ':' && !exempt.includes(name))
+      names.push(name)
+  return names
 }
 
 /** The names of what earlier middleware has put on `req` or `res.locals`. */
@@ -71,12 +76,15 @@ export function listFields(req: Request): string[] {
   return names
 }
 
-/** A service, such as a database's client, has no value to compare. */
-export function describeValue(value: unknown): string {
+/** An object that cannot be serialized, such as a model or a database's client, is described by its public fields that can. */
+export function describeValue(value: unknown, isField = false): string {
   try {
-    return serialize(value, () => new TypeError())
+    return serialize(value, () => NOT_DATA)
   } catch {
-    return typeof value
+    if (isField || typeof value !== 'object') return typeof value
+    return JSON.stringify(
+      findAddedFields(value as object, false).map((name) => describeValue(Reflect.get(value as object, name), true)),
+    )
   }
 }
 

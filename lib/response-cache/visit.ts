@@ -6,7 +6,7 @@ import type { Found } from '../cache/reader'
 import type { Trace } from '../cache/trace'
 import { isDetached } from '../http/detached-request'
 import type { PageRequest } from './decide'
-import type { PageKey } from './key'
+import { extractPath, type PageKey } from './key'
 import type { CacheConfig } from './options'
 import { asPage, canReplaceError } from './page'
 import type { Refreshes } from './refresh'
@@ -23,6 +23,7 @@ export class Visit implements PageRequest, Caller {
   readonly cameAt: number
   readonly loadTimeout: number
   readonly maxSize: number
+  #tags: string[] | undefined
 
   constructor(
     readonly req: Request,
@@ -41,13 +42,19 @@ export class Visit implements PageRequest, Caller {
     this.maxSize = config.maxSize
   }
 
+  /** The tags that the page has before its handler runs. */
+  get tags(): string[] {
+    this.#tags ??= [...this.key.tags, this.config.store.keys.pathTag(extractPath(this.key.url))]
+    return this.#tags
+  }
+
   variantFor(traits: string[]): string {
     return traits.length === 0 ? '' : hashTraits(traits, (name) => traitOf(name, this.req, this.headers))
   }
 
   /** Reads the entry again, because it may have been invalidated while a handler ran. */
   async findStaleIfError(found: Found, headers: IncomingHttpHeaders): Promise<[Found, Reply] | undefined> {
-    const again = await this.config.store.read(found.key, this.key.tags)
+    const again = await this.config.store.read(found.key, this)
     const [page, earlier] = [asPage(again.entry), asPage(found.entry)]
     if (!page || !canReplaceError(again) || !hasTags(page, this.key.tags)) return undefined
     if (page.head.variant !== earlier?.head.variant || (this.key.hasCredentials && !page.head.shared)) return undefined

@@ -1,9 +1,20 @@
 import type { Socket } from 'node:net'
 import type { Request } from 'express'
+import { getOrAdd } from '../shared/maps'
 import { describeValue, findAddedFields } from './traits'
 
-/** A connection may serve several requests at once, so its address has one getter for all their watches. */
-const watchesBySocket = new WeakMap<Socket, Set<Watch>>()
+/** A connection may serve several requests at once, so it has a watch for each. */
+const connections = new WeakMap<Socket, { address: string | undefined; watches: Set<Watch> }>()
+
+/** All sockets share this getter. With one each they would differ in shape, which slows all that Node does with them. */
+const ADDRESS_FIELD = {
+  configurable: true,
+  get(this: Socket) {
+    const { address, watches = [] } = connections.get(this) ?? {}
+    for (const watch of watches) watch.noteField('req.socket', address)
+    return address
+  },
+}
 
 /** Returns a stand-in for `target` that tells `onRead` of each field that is looked for. */
 export function observe(target: object, onRead: (name: string) => void): object {
@@ -43,16 +54,13 @@ export class Watch {
     for (const name of Object.keys(headers)) this.#intercept(headers, name, () => this.#noteHeader(name))
 
     // A Proxy in place of the headers themselves would break `structuredClone`.
-    const absent = Object.create(Object.getPrototypeOf(headers))
-    Object.setPrototypeOf(
-      headers,
-      observe(absent, (name) => this.#noteHeader(name)),
-    )
+    const absent = observe(Object.create(Object.getPrototypeOf(headers)), (name) => this.#noteHeader(name))
+    Object.setPrototypeOf(headers, absent)
 
     // HTTP/2 gives a stand-in for the socket, which takes no getter.
     if (req.httpVersionMajor === 2)
       for (const name of ['socket', 'connection'])
-        this.#intercept(req, name, () => this.#noteField('req.socket', socket.remoteAddress))
+        this.#intercept(req, name, () => this.noteField('req.socket', socket.remoteAddress))
     else this.#peers = Watch.#watchAddress(socket).add(this)
   }
 
@@ -62,16 +70,9 @@ export class Watch {
   }
 
   static #watchAddress(socket: Socket): Set<Watch> {
-    const known = watchesBySocket.get(socket)
-    if (known) return known
-    const watches = new Set<Watch>()
-    const { remoteAddress } = socket
-    const get = () => {
-      for (const watch of watches) watch.#noteField('req.socket', remoteAddress)
-      return remoteAddress
-    }
-    Object.defineProperty(socket, 'remoteAddress', { configurable: true, get })
-    watchesBySocket.set(socket, watches)
+    const create = () => ({ address: socket.remoteAddress, watches: new Set<Watch>() })
+    const { watches } = getOrAdd(connections, socket, create)
+    Object.defineProperty(socket, 'remoteAddress', ADDRESS_FIELD)
     return watches
   }
 
@@ -79,17 +80,14 @@ export class Watch {
     if (this.#isWatching && !this.ignored.includes(name)) this.headers.add(name)
   }
 
-  #noteField(trait: string, value: unknown): void {
+  noteField(trait: string, value: unknown): void {
     if (!this.#isWatching || this.fields.has(trait) || this.ignored.includes(trait)) return
-    if (typeof value !== 'function')
-      this.fields.set(
-        trait,
-        this.#unwatched(() => describeValue(value)),
-      )
+    const description = this.#unwatched(() => describeValue(value))
+    if (typeof value !== 'function') this.fields.set(trait, description)
   }
 
   #watchField(target: object, name: string, trait: string): void {
-    this.#intercept(target, name, (value) => this.#noteField(trait, value))
+    this.#intercept(target, name, (value) => this.noteField(trait, value))
   }
 
   /** Calls `onRead` for each read of a field, until the field is given a new value. What its own getter reads does not count. */

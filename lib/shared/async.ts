@@ -15,22 +15,6 @@ export class TaskQueues {
   }
 }
 
-/** A table of work in progress. Each value is removed when its work settles. */
-export class InFlight<Value> {
-  /** Not a Map: V8 links the hash tables that a busy Map discards, which would keep finished work in memory. */
-  readonly #values: Record<string, Value> = Object.create(null)
-
-  get(name: string): Value | undefined {
-    return this.#values[name]
-  }
-
-  add(name: string, value: Value, work: Promise<unknown>): void {
-    const remove = () => this.#values[name] === value && delete this.#values[name]
-    this.#values[name] = value
-    work.then(remove, remove)
-  }
-}
-
 /** Settles like `work`, or with the result of `onTimeout` if `work` takes too long. `onTimeout` must not fail. */
 export function withTimeout<Result>(
   work: Promise<Result>,

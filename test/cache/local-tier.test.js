@@ -82,13 +82,13 @@ test.each([
   expect(await call).toBe('new')
 })
 
-test('a reply that an invalidation has overtaken is not kept', () => {
+test('a reply that an invalidation has overtaken is not kept', async () => {
   const { LocalTier } = require('../../dist/cache/local-tier')
   const tier = new LocalTier({ prefix: '', track: () => ({ trusted: true }) }, 10_000)
   const keys = ['c2:kept', 'c2:overtaken', 'other prefix:c2:k']
-  tier.startRead(keys)
+  const reading = tier.keep(keys, async () => Array(3).fill(Buffer.from('1')))
   tier.changed('c2:overtaken')
-  tier.finishRead(keys, Array(3).fill(Buffer.from('1')), 0)
+  await reading
   expect(keys.filter((key) => tier.get(key))).toEqual(['c2:kept'])
 })
 

@@ -9,6 +9,15 @@ const { answerTo, counting, gate, sendFile, useSites, waiting } = require('../su
 const world = useSites()
 const earlier = (change) => ({ before: [(req, res, next) => next(void change(req, res))] })
 
+class Locale {
+  constructor(tag) {
+    this.tag = tag
+  }
+  name() {
+    return this.tag
+  }
+}
+
 const LANGUAGE = 'accept-language'
 const CASES = [
   ['an unknown header', 'x-auth-token', (req) => req.get('X-Auth-Token')],
@@ -23,6 +32,23 @@ const CASES = [
   ['User-Agent', 'user-agent', (req) => req.get('User-Agent')],
   ['a copy of the headers', LANGUAGE, (req) => structuredClone(req.headers)[LANGUAGE]],
   ['rawHeaders', LANGUAGE, (req) => req.rawHeaders.find((text) => /^10/.test(text))],
+  [
+    'a model that was made from an ordinary header',
+    LANGUAGE,
+    (req) => req.locale.name(),
+    earlier((req) => Object.assign(req, { locale: new Locale(req.get(LANGUAGE)) })),
+    'req.locale',
+  ],
+  [
+    'a function for the language that earlier middleware has picked',
+    LANGUAGE,
+    (req) => req.t(),
+    earlier((req, res) => {
+      const language = req.get(LANGUAGE)
+      Object.assign(req, { t: () => language })
+      res.set('Content-Language', language)
+    }),
+  ],
   ['req.ip', 'x-forwarded-for', (req) => req.ip, {}, 'req.ip'],
   [
     'a field set from an ordinary header',
