@@ -14,6 +14,7 @@ import { Pipeline } from '../redis/pipeline'
 import { commonOptions, ScopedClient } from '../redis/scoped-client'
 import { mastersOf } from '../redis/topology'
 import { session } from '../session'
+import { type SessionStore, stores } from '../session/store/store'
 import { performance, sleep } from '../shared/timers'
 import { parseOptions } from '../shared/validate'
 import { type Finding, fail, pass, type Target } from './check'
@@ -62,6 +63,9 @@ export const checkLogouts = onTwoInstances('logout', async (...instances) => {
     await save(inFlight, { note: 'saved after the logout' })
     return isSignedIn(await open(b, signIn.sessionID))
   })
+  // The notes and the marks of the logouts would stay for a month or more.
+  const { redis, notes, logouts } = stores.get(a as object) as SessionStore
+  await Promise.all([notes.key, ...KEYS.map((value) => logouts.markKey({ value }))].map((key) => redis.unlink(key)))
   if (count(wrong)) return fail(`${count(wrong)} of ${KEYS.length} sessions were lost, or outlived their logout`, FIX)
   return pass(`${KEYS.length} sessions stayed ended, each with a request in flight`)
 })

@@ -149,6 +149,12 @@ class ResponseGate implements Gate {
   onCall(method: Call['method'], args: unknown[]): unknown {
     const isOpen = this.#passed === 'end' && !this.#sentState?.putsOffCalls
     if (isOpen || this.#letsCallsThrough) return this.#earlier[method].apply(this.res, args)
+    if (method === 'end' && !this.status && this.isOnTop && this.parts.length === 1 && this.#holder.letsPass?.()) {
+      this.#pass(method, args)
+      this.#passed = 'end'
+      this.ended = true
+      return undefined
+    }
     const call = new Call(method, args)
     assertValidChunk(this.res, call, this.ended)
     if (this.#sentState?.putsOffCalls) return this.#sentState.putOff(() => this.onCall(method, args), method)

@@ -45,9 +45,10 @@ export function addContentLength(res: ServerResponse, body: Buffer | undefined):
   if (!hasFraming && hasBody && !getHttp2Stream(res)) res.setHeader('Content-Length', body?.length ?? 0)
 }
 
-/** Replaces the head with that of a plain 503 or 500. Returns the body that goes with it. */
+/** Replaces the head with that of a plain 409, 503 or 500. Returns the body that goes with it. */
 export function setErrorHead(res: ServerResponse, error: unknown): Buffer {
-  const status = (error as { status?: number } | undefined)?.status === 503 ? 503 : 500
+  const given = (error as { status?: number } | undefined)?.status
+  const status = given === 503 || given === 409 ? given : 500
   const body = Buffer.from(`${STATUS_CODES[status]}\n`)
   for (const name of res.getHeaderNames()) if (!CORS_HEADER.test(name)) res.removeHeader(name)
   res.setHeader('Content-Type', 'text/plain; charset=utf-8')

@@ -4,8 +4,6 @@ import type { Data } from '../session/data'
 import { KitError } from '../shared/errors'
 import { POLICY_APPLIES } from './query'
 
-export type Queryable = Pool | PoolClient
-
 interface UnparsedResult {
   /** The values as Postgres sent them. */
   rows: Data[]
@@ -13,14 +11,17 @@ interface UnparsedResult {
   parse(row: Data): Data
 }
 
-export function query(db: Queryable, sql: string, values?: unknown[]): Promise<QueryResult> {
+export function query(db: Pool, sql: string, values?: unknown[]): Promise<QueryResult> {
   return db.query(sql, values).catch(throwRedacted)
 }
 
 /** Runs a query without the app's type parsers, which may turn an id, a number or a change to a row into anything. */
-export async function queryUnparsed(db: Queryable, text: string, values: unknown[]): Promise<UnparsedResult> {
+export function queryUnparsed(pool: Pool, text: string, values: unknown[]): Promise<UnparsedResult> {
   // Only a client knows all the parsers: its own, its pool's and those of the process.
-  if ('totalCount' in db) return withClient(db, (client) => queryUnparsed(client, text, values))
+  return withClient(pool, (client) => queryOnClient(client, text, values))
+}
+
+async function queryOnClient(db: PoolClient, text: string, values: unknown[]): Promise<UnparsedResult> {
   const parsers = new Map<number, (value: unknown) => unknown>()
   const types: CustomTypesConfig = {
     getTypeParser(type: number, format?: 'text' | 'binary') {
@@ -50,8 +51,8 @@ export async function assertRowsReachable(pool: Pool, table: string): Promise<vo
   throw new KitError('ERK_SESSION_TABLE', `Row-level security on ${table} hides the sessions. ${fix}`)
 }
 
-/** Lends `work` a connection. After a failure the connection is closed, which rolls any transaction back. */
-export async function withClient<Result>(pool: Pool, work: (client: PoolClient) => Promise<Result>): Promise<Result> {
+/** Lends `work` a connection. After a failure the connection is closed. */
+async function withClient<Result>(pool: Pool, work: (client: PoolClient) => Promise<Result>): Promise<Result> {
   const client = await pool.connect().catch(throwRedacted)
   // Without a listener, a lost connection would end the process. The error is not lost: the next query fails too.
   const ignore = () => {}

@@ -1,7 +1,8 @@
 import type { Pool } from 'pg'
 import { type Data, isData } from '../session/data'
-import type { Phase, SessionSource } from '../session/migration/legacy-store'
+import { toOldJson } from '../session/migration/convert'
 import { createSessionSource } from '../session/migration/move-all'
+import type { Phase, SessionSource } from '../session/migration/source'
 import type { SessionData } from '../session/types'
 import { badOption, callable, oneOf, optional, parseOptions, text } from '../shared/validate'
 import { parsePool } from './pool'
@@ -61,7 +62,7 @@ const connectPgSimpleLayout: TableLayout = {
     const data: unknown = JSON.parse(String(sess))
     return typeof data === 'string' ? JSON.parse(data) : data
   },
-  toRow: (data) => ({ sess: JSON.stringify(data) }),
+  toRow: (data) => ({ sess: toOldJson(data) }),
 }
 
 /**

@@ -114,7 +114,9 @@ export class Check {
 
   #judge(hasNewCookie: boolean): void {
     const storability = checkStorability(this.#headers, this.visit.config, this.#status, this.age)
-    if (typeof storability === 'string') this.refusal ??= storability
+    // A session makes the response that carries its cookie private.
+    if (storability === 'private' && hasNewCookie) this.refusal ??= 'set-cookie'
+    else if (typeof storability === 'string') this.refusal ??= storability
     else {
       this.lifetime = storability.lifetime
       this.shared &&= storability.shared

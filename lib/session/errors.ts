@@ -3,7 +3,7 @@ import { setImmediate } from '../shared/timers'
 import type { Callback } from './types'
 
 /**
- * Returns the error as a KitError with a status for Express's error handler: 503 if Redis or the legacy store failed,
+ * Returns the error as a KitError with a status for Express's error handler: 503 if Redis or the old store failed,
  * and 500 for a fault in the app's code or options.
  */
 export function withStatus(error: unknown): KitError {
@@ -17,6 +17,20 @@ export function withStatus(error: unknown): KitError {
   return new KitError(error.code, error.message, { cause: error.cause, status })
 }
 
+/** The message is express-session's, because apps compare against it. */
+export function endedError(): KitError {
+  return new KitError('ERK_SESSION_ENDED', 'failed to load session', { status: 401 })
+}
+
+export function replacedError(): KitError {
+  const message = 'The change was not saved, because another request has given the session a new id. Send it again'
+  return new KitError('ERK_SESSION_REPLACED', message, { status: 409 })
+}
+
+export function isOutage(error: unknown): boolean {
+  return (error as KitError | undefined)?.code === 'ERK_REDIS_UNAVAILABLE'
+}
+
 export function rethrowWithStatus(error: unknown): never {
   throw withStatus(error)
 }
@@ -27,4 +41,9 @@ export function passToCallback<Value>(operation: Promise<Value>, callback: Callb
     (value) => setImmediate(callback, undefined, value),
     (error) => setImmediate(callback, withStatus(error)),
   )
+}
+
+/** Like `rethrowWithStatus`, but passes the app's own errors on as they are. */
+export function rethrowKitError(error: unknown): never {
+  throw error instanceof KitError ? withStatus(error) : error
 }

@@ -1,6 +1,6 @@
 export { type SessionMiddleware, session } from './middleware'
 export { type ConnectRedisSessionsOptions, connectRedisSessions } from './migration/connect-redis'
 export { type StoreSessionsOptions, storeSessions } from './migration/express-store'
-export type { MoveOptions, MoveProgress, SessionSource } from './migration/legacy-store'
+export type { MoveOptions, MoveProgress, SessionSource } from './migration/source'
 export type { SessionOptions } from './options'
 export type { CookieOptions, Session, SessionCookie as Cookie, SessionData, SessionInfo } from './types'

@@ -1,22 +1,23 @@
 import { randomBytes, randomUUID } from 'node:crypto'
 import type { IncomingMessage } from 'node:http'
-import type { TLSSocket } from 'node:tls'
 import type { NextFunction, Request, RequestHandler } from 'express'
+import { isDetached } from '../http/detached-request'
 import { prepareRequest } from '../http/runtime'
 import { badOption, callable, parseOptions } from '../shared/validate'
+import { StoreAdapter } from './adapter'
 import { DEFAULT_COOKIE } from './cookie/cookie'
 import { CookieHeader, type PresentedCookie } from './cookie/header'
-import { createDroppedCookieWarning, parseCookieOption } from './cookie/options'
-import { rethrowWithStatus, withStatus } from './errors'
+import { parseCookieOption } from './cookie/options'
+import { Visit } from './cookie/sender'
+import { isOutage, rethrowWithStatus, withStatus } from './errors'
+import { openStore } from './migration/migrating-store'
 import { getCookieName, parseSecrets, type SessionOptions, sessionOptions } from './options'
-import { findRequestSession, type RequestSession } from './request-fields'
-import { type MiddlewareContext, RequestState } from './request-state'
-import { repositories, SessionRepository } from './store/repository'
-import type { LoadedSession } from './store/stored-session'
-import { createUserSessions } from './store/user-sessions'
-import { StoreAdapter } from './store-adapter'
+import { type Context, findRequestSession, isSafeMethod, RequestSession } from './request'
+import type { Loaded } from './store/records'
+import { stores } from './store/store'
 import type { UserSessions } from './types'
-import { Watchers } from './watchers'
+import { createUserSessions } from './user-sessions'
+import { Watchers } from './watch'
 
 /**
  * The call that WebSocket code makes, with Node's request and `{}` for the response. It is declared through a method,
@@ -51,66 +52,68 @@ export function session(options: SessionOptions): SessionMiddleware {
   // does.
   if ('secret' in options) parseSecrets(options.secret, 'session() option secret')
   const cookieName = getCookieName(settings)
-  const isSecure = (req: Request) => cameOverHttps(req, settings.proxy)
   const hasCookie = settings.cookie !== false
   if (!hasCookie && !settings.bearer) throw badOption('session() option bearer', 'true when cookie is false')
-  const cookieSettings = parseCookieOption(hasCookie ? settings.cookie : undefined, cookieName, isSecure)
-  const repository = new SessionRepository(settings, cookieSettings.maxAge)
-  const acceptsUnsigned = repository.migration?.legacyStore.unsigned ?? false
+  const cookieSettings = parseCookieOption(hasCookie ? settings.cookie : undefined, cookieName, settings.proxy)
+  const store = openStore(settings, cookieSettings.maxAge)
   // While new sessions go to the app's own table, ids are UUIDs, which fit both a text and a uuid column.
-  const genid = settings.genid ?? (acceptsUnsigned && repository.inPreparePhase ? () => randomUUID() : randomId)
+  const genid = settings.genid ?? (store.acceptsUnsigned && store.isShared ? () => randomUUID() : randomId)
   const generateId = (req: Request) => parseGeneratedId(genid(req))
-  const cookieHeader = new CookieHeader(cookieName, acceptsUnsigned)
-  const warnIfDropped = createDroppedCookieWarning(repository.redis.report)
-  if (cookieSettings.overHttps) warnIfDropped(cookieSettings.overHttps)
-  const watchers = new Watchers(repository)
-  const context: MiddlewareContext = {
-    settings,
-    repository,
-    cookieHeader,
-    watchers,
-    isSecure,
-    warnIfDropped,
-    generateId,
-  }
-  const storeAdapter = new StoreAdapter(repository, { ...DEFAULT_COOKIE, originalMaxAge: cookieSettings.maxAge })
+  const cookieHeader = new CookieHeader(cookieName, store.acceptsUnsigned)
+  const context: Context = { settings, store, cookieHeader, watchers: new Watchers(store), generateId }
+  const adapter = new StoreAdapter(store, { ...DEFAULT_COOKIE, originalMaxAge: cookieSettings.maxAge })
 
-  /** Starts the request with the first cookie that opens a valid session, or else with a replaced or unknown id. */
-  async function loadAndStart(state: RequestState, cookies: PresentedCookie[], touch: boolean): Promise<void> {
-    let replaced: [PresentedCookie, LoadedSession] | undefined
+  /** Takes the first cookie that opens a session, or else one whose id has been replaced. */
+  async function loadFirst(visit: Visit, cookies: PresentedCookie[]): Promise<Loaded | undefined> {
+    let marker: Loaded | undefined
     for (const cookie of cookies) {
-      const found = await repository.find(cookie.id, touch)
-      if (!found || !(cookie.secret || found.unsigned)) continue
-      if (!found.replacement) return state.start(cookie, found)
-      replaced ??= [cookie, found]
+      const found = await store.load(cookie.id, !visit.passive)
+      if (!found || !(cookie.secret || found.header.unsigned) || (marker && found.header.marker)) continue
+      visit.presented = cookie
+      if (!found.header.marker) return found
+      marker = found
     }
-    if (replaced) state.start(...replaced)
-    else state.start(cookies.find(({ secret }) => secret))
+    return marker
   }
 
   const middleware: RequestHandler = (req, res, next: NextFunction) => {
     prepareRequest(req, res)
     if (req.session) return next()
-    const appCookie = cookieSettings.attributesFor(req)
-    if (!isUnderPath(req, appCookie.path)) return next()
+    const cookie = cookieSettings.forRequest(req)
+    if (!isUnderPath(req, cookie.attributes.path)) return next()
     const secrets =
       settings.secret ??
       parseSecrets((req as { secret?: unknown }).secret, "session() option secret, or cookie-parser's,")
-    const passive = Boolean(settings.passive?.(req))
+    const readOnly = isDetached(req) ? 'detached' : undefined
+    const passive = Boolean(readOnly ?? settings.passive?.(req))
     const token = settings.bearer ? cookieHeader.parseToken(req.headers.authorization, secrets) : undefined
     const usesCookie = hasCookie && !token
-    const state = new RequestState(context, { req, appCookie, secret: secrets[0], passive, usesCookie }, res)
     const cookies = token ? [token] : cookieHeader.parse(usesCookie ? req.headers.cookie : undefined, secrets)
-    req.sessionStore = storeAdapter as unknown as Request['sessionStore']
-    if (cookies.length) {
-      loadAndStart(state, cookies, !passive).then(next, (error) => next(withStatus(error)))
-    } else {
-      state.start()
+    const presented = cookies[0]?.secret ? cookies[0] : cookies.find(({ secret }) => secret)
+    const visit = new Visit(req, res, cookie, secrets[0], passive, usesCookie)
+    visit.presented = presented
+    req.sessionStore = adapter as unknown as Request['sessionStore']
+
+    const attach = (loaded?: Loaded, mode: 'detached' | 'outage' | undefined = readOnly) => {
+      try {
+        new RequestSession(context, visit, loaded, mode)
+      } catch (error) {
+        return next(withStatus(error))
+      }
       next()
     }
+    if (!cookies.length) return attach()
+    const loading = presented && cookies.length === 1 ? store.load(presented.id, !passive) : loadFirst(visit, cookies)
+    loading.then(attach, (error) => {
+      // A detached request fills a cache, which must not get the anonymous page in the place of the user's.
+      const goesOn = settings.onOutage === 'anonymous' && isOutage(error) && isSafeMethod(req) && !readOnly
+      if (!goesOn) return next(withStatus(error))
+      store.redis.report(error)
+      attach(undefined, 'outage')
+    })
   }
 
-  const sessions = Object.assign(middleware, createUserSessions(repository), {
+  const sessions = Object.assign(middleware, createUserSessions(store), {
     async token(req: IncomingMessage) {
       if (!settings.bearer) throw badOption('session() option bearer', 'true for token() to be used')
       return parseRequest(req, "token()'s argument").token().catch(rethrowWithStatus)
@@ -118,7 +121,7 @@ export function session(options: SessionOptions): SessionMiddleware {
     watch: (req: IncomingMessage, onEnd: () => unknown) =>
       parseRequest(req, "watch()'s first argument").watch(callable<() => unknown>(onEnd, "watch()'s callback")),
   })
-  repositories.set(sessions, repository)
+  stores.set(sessions, store)
   return sessions
 }
 
@@ -139,10 +142,4 @@ function parseGeneratedId(id: unknown): string {
 
 function isUnderPath(req: Request, path = '/'): boolean {
   return path === '/' || (req.originalUrl ?? req.url).startsWith(path)
-}
-
-function cameOverHttps(req: Request, proxy: boolean | undefined): boolean {
-  if ((req.socket as TLSSocket | undefined)?.encrypted) return true
-  if (proxy === undefined) return req.secure === true
-  return proxy && /^\s*https\s*(,|$)/i.test(String(req.headers['x-forwarded-proto']))
 }

@@ -13,13 +13,14 @@ import {
   oneOf,
   optional,
   period,
+  record,
   type Settings,
   storedName,
   verbatim,
 } from '../shared/validate'
-import { legacyStores, type SessionSource } from './migration/legacy-store'
-import { type FindUserId, findUserId } from './store/user-id'
-import type { CookieOptions, SessionData, UserId } from './types'
+import { type SessionSource, sources } from './migration/source'
+import type { CookieOptions, IndexValue, SessionData, UserId } from './types'
+import { type Finder, findUserId } from './user-id'
 
 export interface RedisStoreOptions extends CommonOptions {
   /**
@@ -34,16 +35,23 @@ export interface RedisStoreOptions extends CommonOptions {
   absoluteTimeout?: Duration | undefined
   /**
    * Finds the signed-in user in a session's data.
-   * @default the first of userId, passport.user, passport.user.id and user.id, with _id in place of a missing id
+   * @default the first of userId, passport.user, user.id, user, user_id, userID, userid, uid and account.id
    */
   userId?: ((data: Partial<SessionData>) => UserId | null | undefined) | undefined
+  /**
+   * Functions that give a session's value, or values, under each name. `logoutBy` ends the sessions that have a value.
+   * @default none
+   * @example
+   * indexes: { tenant: (data) => data.tenantId }
+   */
+  indexes?: Record<string, (data: Partial<SessionData>) => IndexValue> | undefined
   /**
    * How many sessions a user may have. One more sign-in ends the oldest.
    * @default no limit
    */
   maxPerUser?: number | undefined
   /**
-   * The maximum size of a session's JSON, in bytes. A larger session is not saved.
+   * The maximum size of a session's data, in bytes. A larger session is not saved.
    * @default 1_048_576
    */
   maxSize?: number | undefined
@@ -74,7 +82,7 @@ export interface SessionOptions extends RedisStoreOptions {
   key?: string | undefined
   /**
    * The cookie's attributes, or a function that gives them for a request. With `false`, only bearer tokens count.
-   * @default { path: '/', httpOnly: true, sameSite: 'lax' }
+   * @default { path: '/', httpOnly: true, sameSite: 'lax' }, and secure over HTTPS
    */
   cookie?: CookieOptions | ((req: Request) => CookieOptions) | false | undefined
   /**
@@ -88,6 +96,11 @@ export interface SessionOptions extends RedisStoreOptions {
    */
   passive?: ((req: Request) => boolean) | undefined
   /**
+   * While Redis is down, `'anonymous'` gives a GET or HEAD an empty session that is never saved. Other requests get 503.
+   * @default 'deny'
+   */
+  onOutage?: 'deny' | 'anonymous' | undefined
+  /**
    * Makes a session id, which must be unguessable.
    * @default 24 random bytes in base64url
    */
@@ -98,7 +111,7 @@ export interface SessionOptions extends RedisStoreOptions {
    */
   proxy?: boolean | undefined
   /**
-   * Sends the cookie with every response, so that its expiry is extended too.
+   * Sends the cookie with every response that is not public. A cookie with `maxAge` slides without this.
    * @default false
    */
   rolling?: boolean | undefined
@@ -120,13 +133,14 @@ export const storeOptions = {
   ...commonOptions,
   idleTimeout: optional(period),
   absoluteTimeout: optional(period),
-  userId: optional(callable<FindUserId>, findUserId),
+  userId: optional(callable<Finder>, findUserId),
+  indexes: optional(parseIndexes),
   maxPerUser: optional(integer(1)),
   maxSize: optional(integer(2), 1 << 20),
   waitForReplicas: optional(integer(0)),
   migrateFrom: optional((value, name) => {
-    const openLegacyStore = legacyStores.get(value as object)
-    if (openLegacyStore) return openLegacyStore
+    const source = sources.get(value as object)
+    if (source) return source
     throw badOption(name, 'what postgresSessions(), connectRedisSessions() or storeSessions() returns', value)
   }),
 }
@@ -143,6 +157,7 @@ export const sessionOptions = {
   cookie: (value: unknown) => (isWord(value, 'false') ? false : value),
   bearer: optional(boolean, false),
   passive: optional(callable<(req: Request) => unknown>),
+  onOutage: optional(oneOf('deny', 'anonymous'), 'deny'),
   genid: optional(callable<(req: Request) => unknown>),
   proxy: optional(boolean),
   rolling: optional(boolean, false),
@@ -153,6 +168,13 @@ export const sessionOptions = {
 
 export type StoreSettings = Settings<typeof storeOptions>
 export type SessionSettings = Settings<typeof sessionOptions>
+
+function parseIndexes(value: unknown, name: string): Map<string, Finder> | undefined {
+  const finders = Object.entries(record(value, name))
+  return finders.length
+    ? new Map(finders.map(([index, find]) => [index, callable<Finder>(find, `${name}.${index}`)]))
+    : undefined
+}
 
 const exactSecret = verbatim('pass Buffer.from(secret), which verifies the cookies that it has signed')
 

@@ -1,41 +1,43 @@
-import type { KitError } from '../shared/errors'
 import { setImmediate } from '../shared/timers'
-import { passToCallback, rethrowWithStatus } from './errors'
+import { passToCallback } from './errors'
 import type { Callback } from './types'
 
 /** Knows whether the app has asked for its result. `await` calls `then` too, as it does on any subclass of Promise. */
-class ObservablePromise extends Promise<void> {
+class ObservablePromise<Result> extends Promise<Result> {
   static override readonly [Symbol.species] = Promise
   isObserved = false
 
   // biome-ignore lint/suspicious/noThenProperty: the class is a promise.
-  override then<Value = void, Fallback = never>(
-    onFulfilled?: ((value: undefined) => Value | PromiseLike<Value>) | null,
+  override then<Value = Result, Fallback = never>(
+    onFulfilled?: ((value: Result) => Value | PromiseLike<Value>) | null,
     onRejected?: ((error: unknown) => Fallback | PromiseLike<Fallback>) | null,
   ): Promise<Value | Fallback> {
     this.isObserved = true
-    return super.then(onFulfilled as () => Value, onRejected)
+    return super.then(onFulfilled, onRejected)
   }
 
   /** Handles a rejection without counting as the app's interest. */
-  catchUnobserved(onRejected: (error: KitError) => void): void {
+  catchUnobserved(onRejected: (error: unknown) => void): void {
     super.then(undefined, onRejected)
   }
 }
 
-/** The calls of `save`, `reload`, `destroy` and `regenerate` in one request. The app need not wait for them. */
+/** The calls of the session's methods in one request. The app need not wait for them. */
 export class PendingOperations {
   /** What the response has to wait for. A failure stays here for as long as the app has not asked for it. */
-  readonly #pending = new Map<Promise<void>, { failedWith?: ObservablePromise }>()
+  readonly #pending = new Map<Promise<unknown>, { failedWith?: ObservablePromise<unknown> }>()
 
-  constructor(private readonly report: (error: KitError) => void) {}
+  constructor(private readonly report: (error: unknown) => void) {}
 
   /** Passes the outcome to `callback`, or else returns a promise of it. Only a failed write fails the response. */
-  add(operation: Promise<void>, kind: 'read' | 'write', callback: Callback | undefined): Promise<void> | undefined {
-    const outcome = operation.catch(rethrowWithStatus)
-    const result = new ObservablePromise((resolve, reject) => void outcome.then(resolve, reject))
-    const awaited = kind === 'write' ? outcome : outcome.catch(() => {})
-    const state: { failedWith?: ObservablePromise } = {}
+  add<Result>(
+    operation: Promise<Result>,
+    kind: 'read' | 'write',
+    callback?: Callback<Result>,
+  ): Promise<Result> | undefined {
+    const result = new ObservablePromise<Result>((resolve, reject) => void operation.then(resolve, reject))
+    const awaited = kind === 'write' ? operation : operation.catch(() => {})
+    const state: { failedWith?: ObservablePromise<unknown> } = {}
     this.#pending.set(awaited, state)
     awaited.then(
       () => this.#pending.delete(awaited),

@@ -1,47 +1,61 @@
-import { Cookie, type CookieAttributes } from './cookie/cookie'
+import { inspect } from 'node:util'
+import { callable } from '../shared/validate'
+import { watchNewFields } from './changes'
+import { Cookie } from './cookie/cookie'
 import type { Data } from './data'
+import { rethrowKitError, rethrowWithStatus } from './errors'
 import type { PendingOperations } from './pending-operations'
-import type { TrackedSession } from './store/tracked-session'
+import type { Loaded } from './store/records'
+import type { SessionStore } from './store/store'
+import { type Holder, TrackedSession } from './tracked-session'
 import type { Callback } from './types'
 
-/** What the methods of `req.session` need from their request. RequestState provides it. */
-export interface SessionOperations {
-  readonly appCookie: CookieAttributes
+/** What the methods of `req.session` need from their request. */
+export interface SessionHolder extends Holder {
   readonly operations: PendingOperations
-  idOf(tracked: TrackedSession, session: Data): string
-  save(tracked: TrackedSession, session: Data): Promise<void>
-  reload(tracked: TrackedSession): Promise<Data>
+  idOf(tracked: TrackedSession): string
   destroy(tracked: TrackedSession): Promise<void>
   regenerate(): Promise<void>
+  rotate(tracked: TrackedSession): Promise<void>
 }
 
 /** `req.session`. Its only enumerable fields are the cookie and the app's data, so it can be serialized as it is. */
 export class SessionObject {
   [field: string]: unknown
-  declare cookie: Cookie
-  readonly #request: SessionOperations
+  readonly cookie: Cookie
+  readonly #request: SessionHolder
   readonly #tracked: TrackedSession
 
-  constructor(request: SessionOperations, tracked: TrackedSession, data: Data) {
+  constructor(store: SessionStore, request: SessionHolder, id: string, loaded: Loaded | undefined) {
+    this.cookie = new Cookie(request.appCookie, loaded?.data.cookie)
     this.#request = request
-    this.#tracked = tracked
-    this.#assignFields(data)
+    this.#tracked = new TrackedSession(store, request, id, this, loaded)
+  }
+
+  static trackedOf(session: SessionObject): TrackedSession {
+    return session.#tracked
   }
 
   get id(): string {
-    return this.#request.idOf(this.#tracked, this)
+    return this.#request.idOf(this.#tracked)
   }
 
   save(callback?: Callback): Promise<void> | this {
-    return this.#run(this.#request.save(this.#tracked, this), 'write', callback)
+    return this.#run(this.#tracked.save(), 'write', callback)
+  }
+
+  /** An error of the app's function is passed on as it is. */
+  update<Result>(change: (data: Data) => Result): Promise<Result> | undefined {
+    callable(change, "update()'s argument")
+    return this.#request.operations.add(this.#tracked.update(change).catch(rethrowKitError), 'write')
   }
 
   reload(callback?: Callback): Promise<void> | this {
-    const replaceFields = (data: Data) => {
-      for (const field of Object.keys(this)) delete this[field]
-      this.#assignFields(data)
-    }
-    return this.#run(this.#request.reload(this.#tracked).then(replaceFields), 'read', callback)
+    return this.#run(this.#tracked.reload(), 'read', callback)
+  }
+
+  rotate(callback?: Callback): Promise<void> | this {
+    return this.#run(this.#request.rotate(this.#tracked), 'write', callback)
   }
 
   destroy(callback?: Callback): Promise<void> | this {
@@ -57,17 +71,17 @@ export class SessionObject {
   }
 
   resetMaxAge(): this {
-    this.cookie.maxAge = this.cookie.originalMaxAge
+    this.cookie.restart?.()
     return this
   }
 
-  #assignFields(data: Data): void {
-    this.cookie = new Cookie(this.#request.appCookie, data.cookie)
-    // A stored field named `save` or `__proto__` must not replace a method or the prototype.
-    for (const field in data) if (!(field in this)) this[field] = data[field]
+  [inspect.custom](): object {
+    return { ...this }
   }
 
   #run(operation: Promise<void>, kind: 'read' | 'write', callback: Callback | undefined): Promise<void> | this {
-    return this.#request.operations.add(operation, kind, callback) ?? this
+    return this.#request.operations.add(operation.catch(rethrowWithStatus), kind, callback) ?? this
   }
 }
+
+Object.setPrototypeOf(SessionObject.prototype, watchNewFields(Object.prototype))

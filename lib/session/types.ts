@@ -13,7 +13,7 @@ export interface SessionData {
 
 export interface CookieOptions {
   /**
-   * How long the browser keeps the cookie. It is also the default `idleTimeout`.
+   * How long the browser keeps the cookie after its last use. It is also the default `idleTimeout`.
    * @default until the browser closes
    */
   maxAge?: number | string | null | undefined
@@ -32,8 +32,8 @@ export interface CookieOptions {
   /** @default true */
   httpOnly?: boolean | undefined
   /**
-   * `'auto'` follows the request's protocol.
-   * @default false, or true for a name that starts with `__Host-` or `__Secure-`
+   * `'auto'` follows the request's protocol. With `sameSite: 'none'` or `partitioned`, the cookie is always secure.
+   * @default 'auto', or true for a name that starts with `__Host-` or `__Secure-`
    */
   secure?: boolean | 'auto' | undefined
   /**
@@ -71,6 +71,16 @@ export interface Session {
   /** Saves now, rather than before the response. A session that has ended stays ended, with no error. */
   save(): Promise<void>
   save(callback?: Callback): this
+  /**
+   * Applies `change` to the stored data and saves the result, atomically. It runs again after a conflict, so it must do
+   * nothing else. Resolves with what it returned. Fails with ERK_SESSION_ENDED if the session has ended.
+   * @example
+   * await req.session.update((data) => { data.visits = (data.visits ?? 0) + 1 })
+   */
+  update<Result>(change: (data: Partial<Omit<SessionData, 'cookie'>>) => Result): Promise<Result>
+  /** Gives the session a new id, as after a second factor. The data, the device and its handle stay. */
+  rotate(): Promise<void>
+  rotate(callback: Callback): this
   /** Replaces the data with what is stored. Fails with ERK_SESSION_ENDED if the session has ended. */
   reload(): Promise<void>
   reload(callback: Callback): this
@@ -98,6 +108,9 @@ export interface SessionsById {
 /** 42 and '42' are one user. An object needs a `toString` of its own, as an ObjectId has. */
 export type UserId = string | number | bigint | { toString(): string }
 
+/** What one of the `indexes` gives for a session: a value such as an id, a list of up to 100, or nothing. */
+export type IndexValue = UserId | readonly UserId[] | false | null | undefined
+
 /** One session of a user. */
 export interface SessionInfo {
   /** Names the session to `revoke`. It is safe to show: it tells nothing of the session id. */
@@ -112,8 +125,10 @@ export interface SessionInfo {
 }
 
 export interface UserSessions {
-  /** Ends all the user's sessions, on every instance, apart from the session of the request `except`. */
-  logoutAll(user: UserId, options?: { except?: Pick<Request, 'sessionID'> }): Promise<void>
+  /** Ends all the user's sessions, apart from that of the request `except`. Resolves with how many it ended. */
+  logoutAll(user: UserId, options?: { except?: Pick<Request, 'sessionID'> }): Promise<number>
+  /** Ends all the sessions for which one of the `indexes` gives `value`. Resolves with how many it ended. */
+  logoutBy(index: string, value: UserId): Promise<number>
   /** The user's sessions, oldest first. That of the request `current` has `current: true`. */
   list(user: UserId, options?: { current?: Pick<Request, 'sessionID'> }): Promise<SessionInfo[]>
   /** Ends one session of the user. Resolves with whether there was one with that handle. */

@@ -1,5 +1,6 @@
 /** The `code` of a KitError. The manual's page of errors explains each. A later release may add more. */
 export type ErrorCode =
+  | 'ERK_BAD_INDEX_VALUE'
   | 'ERK_BAD_KEY'
   | 'ERK_BAD_OPTION'
   | 'ERK_BAD_SESSION_DATA'
@@ -17,7 +18,6 @@ export type ErrorCode =
   | 'ERK_FLUSH_BUSY'
   | 'ERK_FLUSH_FAILED'
   | 'ERK_FORWARDED_IGNORED'
-  | 'ERK_INSECURE_COOKIE'
   | 'ERK_INSECURE_REQUEST'
   | 'ERK_LIMITER_DIFFERS'
   | 'ERK_LOAD_CYCLE'
@@ -33,6 +33,7 @@ export type ErrorCode =
   | 'ERK_NO_CLIENT_ADDRESS'
   | 'ERK_NO_SLOT'
   | 'ERK_OUTBOX_IN_USE'
+  | 'ERK_NO_USER_FOUND'
   | 'ERK_OUTBOX_MISSING'
   | 'ERK_OUTBOX_SETUP'
   | 'ERK_OUTBOX_UNAVAILABLE'
@@ -43,6 +44,7 @@ export type ErrorCode =
   | 'ERK_SESSION_BUSY'
   | 'ERK_SESSION_ENDED'
   | 'ERK_SESSION_FAILED'
+  | 'ERK_SESSION_REPLACED'
   | 'ERK_SESSION_STORE'
   | 'ERK_SESSION_TABLE'
   | 'ERK_SESSION_TOO_LARGE'

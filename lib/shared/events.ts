@@ -16,7 +16,7 @@ export interface KitEvents {
   'express-redis-kit:response-cache:miss': { path: string; route: string | undefined; reason: string }
   'express-redis-kit:rate-limit:denied': { limiter: string; limit?: string; retryAfterMs: number; dryRun: boolean }
   'express-redis-kit:session:revoked': {
-    reason: 'destroy' | 'sign-out' | 'revoke' | 'logoutAll' | 'maxPerUser'
+    reason: 'destroy' | 'sign-out' | 'revoke' | 'logoutAll' | 'logoutBy' | 'maxPerUser'
     user: string | undefined
   }
   'express-redis-kit:redis:outage': { error: KitError }

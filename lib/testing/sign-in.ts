@@ -3,8 +3,8 @@ import { DEFAULT_COOKIE } from '../session/cookie/cookie'
 import { CookieHeader, formatToken } from '../session/cookie/header'
 import type { SessionMiddleware } from '../session/middleware'
 import { getCookieName, type SessionSettings } from '../session/options'
-import { repositories } from '../session/store/repository'
-import { serialize, TrackedSession } from '../session/store/tracked-session'
+import { stores } from '../session/store/store'
+import { TrackedSession } from '../session/tracked-session'
 import { badOption, record } from '../shared/validate'
 
 /**
@@ -14,17 +14,16 @@ import { badOption, record } from '../shared/validate'
  * await request(app).get('/me').set(await signIn(sessions, { userId: 42 }))
  */
 export async function signIn(sessions: SessionMiddleware, data: object): Promise<Record<string, string>> {
-  const repository = repositories.get(sessions)
-  const settings = repository?.settings as SessionSettings | undefined
+  const store = stores.get(sessions)
+  const settings = store?.settings as SessionSettings | undefined
   const secret = settings?.secret?.[0]
-  if (!repository || !settings || !secret)
+  if (!store || !settings || !secret)
     throw badOption("signIn()'s first argument", 'what session() returns, with a secret among its options')
 
-  const fields = record(data, "signIn()'s second argument")
-  const cookie = { ...DEFAULT_COOKIE, originalMaxAge: repository.appMaxAge }
+  const fields = { ...record(data, "signIn()'s second argument") }
+  const holder = { appCookie: { ...DEFAULT_COOKIE, originalMaxAge: store.appMaxAge }, req: undefined, passive: false }
   const id = randomUUID()
-  await new TrackedSession(repository, id).save(fields, serialize(fields, cookie), cookie)
+  await new TrackedSession(store, holder, id, fields, undefined, fields).save()
   if (settings.cookie === false) return { Authorization: `Bearer ${formatToken(id, secret)}` }
-  const [pair = ''] = new CookieHeader(getCookieName(settings), false).format({ id, secret }, cookie).split(';')
-  return { Cookie: pair }
+  return { Cookie: new CookieHeader(getCookieName(settings), false).issue(id, secret).pair }
 }

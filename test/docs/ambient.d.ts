@@ -20,8 +20,6 @@ declare const store: import('express-session').Store
 declare const oldSecret: string
 declare const newSecret: string
 declare function checkPassword(req: import('express').Request): Promise<{ id: number } | undefined>
-declare function findRole(userId: number): Promise<string>
-declare function saveRole(userId: number, role: string): Promise<void>
 declare function complete(prompt: string, maxTokens: number): Promise<{ text: string; tokens: number }>
 declare function getToken(): Promise<string>
 declare function findProducts(ids: number[]): Promise<{ id: number; name: string }[]>

@@ -1,6 +1,7 @@
 const { randomUUID } = require('node:crypto')
 const express = require('express')
-const { createCache, session } = require('express-redis-kit')
+const { session } = require('express-redis-kit')
+const { signIn } = require('express-redis-kit/testing')
 const { Browser, listen, secret, useRedis } = require('../support')
 const { runExample } = require('./run-example')
 
@@ -33,7 +34,7 @@ async function startSite() {
 test('Sign in and out', async () => {
   const { logIn } = await startSite()
   const [stranger, browser, remembered] = [await logIn(''), await logIn('user=1'), await logIn('user=1&remember=1')]
-  const minutesLeft = async ({ id }) => Math.ceil((await world.redis.pttl(`erk:s1:{${id}}`)) / 60_000)
+  const minutesLeft = async ({ id }) => Math.floor((await world.redis.pttl(`erk:s1:{${id}}`)) / 60_000)
   expect([await whoIs(stranger), await whoIs(browser)]).toEqual([undefined, 1])
   expect([await minutesLeft(browser), await minutesLeft(remembered)]).toEqual([30, 30 * 24 * 60])
 
@@ -60,25 +61,20 @@ test("Show a user's devices", async () => {
   expect([await whoIs(laptop), await whoIs(tablet)]).toEqual([1, undefined])
 })
 
-test("Change a role for all of a user's sessions", async () => {
+test('Count or spend safely', async () => {
   const { app, logIn } = await startSite()
-  const roles = { 1: 'admin', 2: 'admin' }
-  await run("Change a role for all of a user's sessions", {
-    app,
-    cache: createCache(world.common(world.redis)),
-    findRole: async (id) => roles[id],
-    saveRole: async (id, role) => Object.assign(roles, { [id]: role }),
-  })
-  app.get('/admin', (_req, res) => res.end())
-  const devices = [await logIn('user=2'), await logIn('user=2')]
-  const statuses = () => Promise.all(devices.map(async (device) => (await send(device, 'GET', '/admin')).status))
-  expect(await statuses()).toEqual([200, 200])
-
-  await send(await logIn('user=1'), 'PUT', '/admin/users/2/role/member')
-  expect([await statuses(), await whoIs(devices[0])]).toEqual([[403, 403], 2])
+  await run('Count or spend safely', { app })
+  const browser = await logIn('user=1')
+  const counts = await Promise.all(Array.from({ length: 20 }, () => browser.read({ path: '/visits' })))
+  expect(new Set(counts).size).toBe(20)
 })
 
-test('Secure the cookie and rotate the secret', async () => {
+test("End a tenant's sessions", async () => {
+  await signIn(session({ redis: world.redis, secret, indexes: { tenant: () => 'acme' } }), { userId: 1 })
+  expect((await run("End a tenant's sessions")).ended).toBe(1)
+})
+
+test('Change the secret', async () => {
   const [oldSecret, newSecret] = [randomUUID(), randomUUID()]
   const serveWith = (secret) => serve(express().use(session({ redis: world.redis, secret, saveUninitialized: true })))
   const browser = new Browser(await serveWith(oldSecret))
@@ -86,7 +82,7 @@ test('Secure the cookie and rotate the secret', async () => {
   const { id } = browser
 
   const app = express()
-  await run('Secure the cookie and rotate the secret', { app, oldSecret, newSecret })
+  await run('Change the secret', { app, oldSecret, newSecret })
   browser.app = await serve(app)
   expect((await send(browser, 'GET', '/session', { 'X-Forwarded-Proto': 'https' })).setCookie).toMatch(/; Secure/)
 

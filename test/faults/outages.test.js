@@ -50,14 +50,15 @@ async function open(server) {
 
 const serves = (url) => until(() => request(url).get(`/outage/deny/${randomUUID()}`).expect(200))
 
-async function expectOutagePolicies(url, cookie) {
+async function expectOutagePolicies(url, cookie, answersReads = false) {
   const key = randomUUID()
   const statuses = async (path) => {
     const seen = []
     for (let count = 0; count < 3; count++) seen.push((await request(url).get(path)).status)
     return seen
   }
-  const me = await request(url).get('/me').set('Cookie', cookie).expect(503)
+  const me = await request(url).get('/me').set('Cookie', cookie)
+  expect(answersReads ? [200, 503] : [503]).toContain(me.status)
   expect(me.headers['set-cookie']).toBeUndefined()
   await request(url).post('/sign-in/bob').expect(503)
   await request(url).get('/me').expect(200, {})
@@ -81,22 +82,26 @@ test.each(Object.keys(OUTAGES))(
     const { proxy, redis, url } = await open(server)
     const world = { server, proxy, admin: plainClient(server.url) }
     await serves(url)
-    const { headers } = await until(() => request(url).post('/sign-in/ada').expect(200))
-    const cookie = headers['set-cookie'][0].split(';')[0]
+    const signIn = async (user) => {
+      const { headers } = await until(() => request(url).post(`/sign-in/${user}`).expect(200))
+      return headers['set-cookie'][0].split(';')[0]
+    }
 
     for (const _outage of ['first', 'second']) {
+      const [cookie, bystander] = [await signIn('ada'), await signIn('eve')]
       warnings.mockClear()
       await begin(world)
-      await expectOutagePolicies(url, cookie)
+      await expectOutagePolicies(url, cookie, name === 'read-only')
       expect(warnings.mock.calls.map(([, { code }]) => code)).toEqual(['ERK_REDIS_UNAVAILABLE'])
 
       await end(world)
       await serves(url)
-      // The logoutAll that was refused in the outage is never sent.
+      // The logoutAll that rejected in the outage has been repeated.
+      await request(url).get('/me').set('Cookie', cookie).expect(200, {})
       await request(url)
         .get('/me')
-        .set('Cookie', cookie)
-        .expect(200, keepsData ? { user: 'ada' } : {})
+        .set('Cookie', bystander)
+        .expect(200, keepsData ? { user: 'eve' } : {})
     }
     await redis.quit()
   },

@@ -74,6 +74,7 @@ async function play(calls, res, log) {
 /** Leaves out what the kit adds, and what depends on the time. */
 function essence({ headers, ...answer }) {
   const { date, 'set-cookie': cookie, 'cache-status': cacheStatus, ...rest } = headers
+  if (cookie && rest['cache-control'] === 'private') delete rest['cache-control']
   return { ...answer, headers: Object.fromEntries(Object.entries(rest)) }
 }
 

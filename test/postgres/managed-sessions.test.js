@@ -49,10 +49,10 @@ test("toSession gets what the app's parsers give, and a change that they hide is
   const layout = { id: 'id', expires: 'expires_at', select: '*', usesTypeParsers: true }
   const table = new SessionTable(own, 'prepare', ['logins'], { ...layout, toSession: (row) => row, toRow: () => ({}) })
   await pool.query(`INSERT INTO logins VALUES ('a', '{"cart": 1}')`)
-  const { parseData, revision, ttlMs } = await table.find('a')
+  const [{ parseData, revision, ttlMs }] = await table.get(['a'])
   expect([parseData(), ttlMs]).toEqual([{ id: 'a', data: new Map([['cart', 1]]), note: null, expires_at: null }, null])
   await pool.query(`UPDATE logins SET data = '{"cart": 2}'`)
-  expect(await table.replaceIfUnchanged('a', revision, {})).toBeUndefined()
+  expect(await table.replace('a', revision, {})).toBeUndefined()
 })
 
 test('row security that keeps the role from the sessions is refused by name, until a policy lets it in', async () => {

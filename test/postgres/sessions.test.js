@@ -12,7 +12,6 @@ const {
   startApp,
   startOldApp,
   startPostgres,
-  startProxy,
   startRedis,
   until,
 } = require('../support')
@@ -52,7 +51,8 @@ describe("connect-pg-simple's table", () => {
       source,
       ids: async () => (await pool.query(`SELECT sid FROM ${table}`)).rows.map(({ sid }) => sid),
       corrupt: (id, json = '[]') => pool.query(`UPDATE ${table} SET sess = $2 WHERE sid = $1`, [id, json]),
-      someoneWaits: () => until(() => count('pg_locks WHERE NOT granted')),
+      // A logout waits for no move, so this waits for it to reach the old store.
+      someoneWaits: () => until(async () => !(await count(`${table} WHERE sess::text LIKE '%userId%'`))),
     }
   })
 
@@ -92,25 +92,6 @@ describe("connect-pg-simple's table", () => {
     await app.sessions.logoutAll(2)
 
     expect([await odd.read({ app }), await ended.read({ app })]).toEqual([{ userId: 1, note: 'a\0b' }, {}])
-  })
-
-  test('a logout that slips in when a move has lost its connection is final', async () => {
-    const { store, source } = await createTable()
-    const browser = await signIn(await startOldApp(store), 1)
-    const app = await startApp(redis, { migrateFrom: source('move') })
-    const proxy = await startProxy(server)
-    const stalled = await startApp(await connect(proxy.url), { prefix: app.prefix })
-    // The first request that is held must be the move's, and not one with which the kit connects.
-    await stalled.sessions.list('nobody')
-    const held = proxy.hold('requests')
-    const moving = source('move').moveAll(stalled.sessions)
-    await until(() => held.length)
-    await pool.query("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'idle in transaction'")
-    await app.sessions.logoutAll(1)
-    proxy.restore()
-
-    await expect(moving).rejects.toMatchObject({ code: 'ERK_SESSION_TABLE' })
-    expect(await browser.read({ app })).toEqual({})
   })
 
   test('moveAll works through thousands of rows in batches of the size asked for', async () => {

@@ -258,33 +258,26 @@ describe('a request in flight that switches to another user', () => {
     await first.visit(setUser(7))
     await finish()
 
-    expect([await second.read(), await old.read()]).toEqual([{ userId: 7, cart: [1] }, {}])
+    expect([await second.read(), await old.read()]).toEqual([{ userId: 7 }, {}])
     expect(await app.sessions.list(7)).toHaveLength(1)
   })
 
-  test('waits for a first click that has only signed the previous user out so far', async () => {
+  test.each([1, 2, 3, 4])('joins or leads a first click that has had %i replies so far', async (replies) => {
     const proxy = await startProxy(world.server)
     const { app, first, second, finish } = await beginSwitch()
     const slow = await startApp(await connect(proxy.url), { prefix: world.prefix })
     await (await signIn(slow, 'warm')).visit(setUser('up'))
     const finishFirst = await first.begin(setUser(7), { app: slow })
-    proxy.hold('replies')
+    const held = proxy.hold('replies')
     const firstAnswer = finishFirst()
-    await until(async () => (await app.sessions.list('guest')).length === 0)
-    const monitor = await world.redis.monitor()
-    const isWaiting = new Promise((resolve) =>
-      monitor.on(
-        'monitor',
-        (_time, [command, key]) => command === 'GET' && key === sessionKey(app, first) && resolve(),
-      ),
-    )
-    const secondAnswer = finish()
-    await isWaiting
-    monitor.disconnect()
+    for (let reply = 1; reply < replies; reply++) (await until(() => held.shift()))()
+    await until(() => held.length)
+    await finish()
     proxy.restore()
-    await Promise.all([firstAnswer, secondAnswer])
+    await firstAnswer
 
-    expect(await second.read()).toEqual({ userId: 7, cart: [1] })
+    expect([await first.read(), await second.read()]).toEqual([{ userId: 7 }, { userId: 7 }])
+    expect([(await app.sessions.list(7)).length, await app.sessions.list('guest')]).toEqual([1, []])
   })
 
   test.each([
@@ -305,4 +298,66 @@ describe('a request in flight that switches to another user', () => {
     await first.visit(setUser(8))
     expect((await finish()).setCookie).toBeUndefined()
   })
+})
+
+describe.each(Object.keys(SIGN_INS))('a POST whose write is lost to a sign-in by %s', (way) => {
+  const post = { method: 'POST' }
+  const sessionsBefore = [
+    ['anonymous', withCart],
+    ['signed in', (app) => new Browser(app).write({ cart: [1], userId: 1, passport: { user: 1 } })],
+  ]
+  const logIn = async (req, res) => {
+    if (way === 'passport') delete req.session.userId
+    await SIGN_INS[way](7)(req, res)
+  }
+
+  describe.each(sessionsBefore)('from a session that was %s', (_, open) => {
+    test.each([
+      ['writes', note],
+      ['saves', (req) => note(req).save()],
+      ['regenerates and writes', (req) => req.session.regenerate().then(() => note(req))],
+    ])('gets 409 if it %s, in flight or later', async (_, handler) => {
+      const browser = await open(await start())
+      const old = browser.copy()
+      const finish = await old.begin(handler, post)
+      await browser.visit(logIn)
+
+      const conflict = { status: 409, body: 'Conflict\n', setCookie: undefined }
+      expect([await finish(), await old.visit(handler, post)]).toMatchObject([conflict, conflict])
+      expect(await browser.read()).not.toHaveProperty('note')
+      expect(browser.app.errors).toEqual([])
+    })
+
+    test('keeps its answer if it wrote nothing, or if that is an error', async () => {
+      const browser = await open(await start({ saveUninitialized: true }))
+      const old = browser.copy()
+      await browser.visit(logIn)
+      const refuse = (req, res) => note(req) && res.sendStatus(422)
+      expect([(await old.visit(undefined, post)).status, (await old.visit(refuse, post)).status]).toEqual([200, 422])
+    })
+  })
+
+  test('is no second click, even one that saves before it signs in', async () => {
+    const first = await new Browser(await start()).write({ cart: [1], code: 5 })
+    const click = async (req, res) => {
+      delete req.session.code
+      req.session.tries = 1
+      await req.session.save()
+      await logIn(req, res)
+    }
+    const second = first.copy()
+    const finish = await second.begin(click, post)
+    await first.visit(click, post)
+    expect([(await finish()).status, await whoIs(second)]).toEqual([200, signedIn])
+  })
+})
+
+test('a POST that signs another user in beside a sign-in gets 409, and one after a logout does not', async () => {
+  const browser = await withCart(await start())
+  const other = await browser.copy().begin(SIGN_INS['setting userId'](8), { method: 'POST' })
+  await browser.write({ userId: 7 })
+  const late = await browser.begin(note, { method: 'POST' })
+  expect((await other()).status).toBe(409)
+  await browser.app.sessions.logoutAll(7)
+  expect((await late()).status).toBe(200)
 })

@@ -1,8 +1,11 @@
 const cookieParser = require('cookie-parser')
 const { sign } = require('cookie-signature')
+const express = require('express')
 const { session } = require('express-redis-kit')
 const fc = require('fast-check')
-const { Browser, call, codes, secret, serveSessions, signIn, startApp, startTestRedis } = require('../support')
+const support = require('../support')
+
+const { Browser, call, codes, secret, serveSessions, signIn, startApp, startStoreApp, startTestRedis, until } = support
 
 let redis
 beforeAll(async () => {
@@ -110,13 +113,84 @@ test("a secure cookie behind an untrusted proxy is reported with the words 'trus
 })
 
 test.each([
-  [{ sameSite: 'none' }, 'SameSite=None'],
-  [{ sameSite: 'none', secure: 'auto' }, 'SameSite=None'],
-  [() => ({ partitioned: true }), 'Partitioned'],
-])('%j, which browsers drop without Secure, is reported once', async (cookie, attribute) => {
-  const app = await startApp(redis, { cookie })
-  await Promise.all([signIn(app, 1), signIn(app, 2)])
-  expect(app.errors).toMatchObject([{ code: 'ERK_INSECURE_COOKIE', message: expect.stringContaining(attribute) }])
+  [{ sameSite: 'none' }],
+  [{ sameSite: 'none', secure: 'auto' }],
+  [{ sameSite: 'none', secure: false }],
+  [() => ({ partitioned: true })],
+])('%j, which browsers drop without Secure, implies it', async (cookie) => {
+  expect(await firstCookie({ cookie })).toContain('; Secure')
+})
+
+describe.each([
+  ['session()', startApp],
+  ['RedisStore', startStoreApp],
+])('under %s', (_name, start) => {
+  test.each([
+    [{ 'X-Forwarded-Proto': 'https' }, true],
+    [{ 'X-Forwarded-Proto': 'HTTPS, http' }, true],
+    [{ Forwarded: 'for=192.0.2.1;proto=https, for=10.0.0.1;proto=http' }, true],
+    [{ 'CloudFront-Forwarded-Proto': 'https', 'X-Forwarded-Proto': 'http' }, true],
+    [{ 'X-Forwarded-Proto': 'http, https' }, false],
+    [{}, false],
+  ])('with %j and no settings, the cookie is Secure: %s', async (headers, isSecure) => {
+    const app = await start(redis)
+    const { setCookie } = await new Browser(app).visit(write, { headers })
+    expect([setCookie.includes('; Secure'), app.errors]).toEqual([isSecure, []])
+  })
+
+  test.each([
+    [{}, 'private'],
+    [
+      { 'Cache-Control': 'public, max-age=60, s-maxage=600', 'CDN-Cache-Control': 'max-age=600' },
+      'private, max-age=60',
+    ],
+    [{ 'Cache-Control': 'no-store', 'Surrogate-Control': 'max-age=600' }, 'private, no-store'],
+  ])('a response with %j that carries a new cookie is %s', async (given, expected) => {
+    const { headers } = await new Browser(await start(redis)).visit((req, res) => write(req) && res.set(given))
+    expect([headers.getSetCookie().length, headers.get('Cache-Control')]).toEqual([1, expected])
+    expect([headers.get('CDN-Cache-Control'), headers.get('Surrogate-Control')]).toEqual([null, null])
+  })
+})
+
+test.each([[{ cookie: { secure: false } }], [{ proxy: false }]])(
+  '%j keeps Secure off behind a proxy',
+  async (options) => {
+    expect(await firstCookie(options, https)).not.toContain('Secure')
+  },
+)
+
+test('earlier middleware cannot make a response with the cookie public', async () => {
+  const makePublic = (_req, res, next) => {
+    const { writeHead } = res
+    res.writeHead = (...args) => writeHead.apply(res.setHeader('Cache-Control', 'public, max-age=60'), args)
+    next()
+  }
+  const { headers } = await new Browser(await startApp(redis, {}, { before: [makePublic] })).visit(write)
+  expect(headers.get('Cache-Control')).toBe('private, max-age=60')
+})
+
+test('rolling leaves a static file public, without the cookie', async () => {
+  const files = express.static(__dirname, { maxAge: '1d' })
+  const browser = await signIn(
+    await startApp(redis, { rolling: true, cookie: { maxAge: '1h' } }, { after: [files] }),
+    1,
+  )
+  const { headers, setCookie } = await browser.visit(undefined, { path: '/sign-ins.js' })
+  expect([headers.get('Cache-Control'), setCookie]).toEqual(['public, max-age=86400', undefined])
+  expect((await browser.visit()).setCookie).toBeDefined()
+})
+
+test.each([
+  ["the app's", { cookie: { maxAge: '30s' } }, () => {}],
+  ['"remember me"', {}, (req) => Object.assign(req.session.cookie, { maxAge: 30_000 })],
+])('a cookie with %s maxAge slides with reads, but not with passive ones', async (_, options, remember) => {
+  const expiryOf = ({ setCookie }) => Date.parse(/Expires=([^;]+)/.exec(setCookie)?.[1])
+  const browser = new Browser(await startApp(redis, { ...options, passive: (req) => req.path === '/poll' }))
+  const first = expiryOf(await browser.visit((req) => write(req) && remember(req)))
+  await until(async () => {
+    expect((await browser.visit(undefined, { path: '/poll' })).setCookie).toBeUndefined()
+    return expiryOf(await browser.visit()) > first
+  })
 })
 
 test('of duplicated cookies the one with a live session counts', async () => {
@@ -161,6 +235,9 @@ test.each([
   [{ store: {} }, 'migrateFrom'],
   [{ migrateFrom: {} }, 'postgresSessions()'],
   [{ unset: 'drop' }, 'unset'],
+  [{ onOutage: 'allow' }, 'onOutage'],
+  [{ indexes: { tenant: 'tenantId' } }, 'indexes.tenant'],
+  [{ indexes: [() => 1] }, 'indexes'],
   [{ name: 'a b' }, 'name'],
   [{ cookie: { maxage: 1 } }, 'Did you mean maxAge'],
   [{ cookie: { maxAge: Number.NaN } }, 'maxAge'],

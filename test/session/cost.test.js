@@ -1,3 +1,4 @@
+const { spawnSync } = require('node:child_process')
 const { RedisStore } = require('connect-redis')
 const { createClient } = require('redis')
 const {
@@ -40,9 +41,22 @@ describe.each([
     expect(proxy.sent).toHaveLength(1)
     await browser.write({ n: 2 })
     expect(proxy.sent).toHaveLength(3)
-    const counts = await countCommands(redis, () => browser.read())
-    expect(counts).toMatchObject({ evalsha: 2, getex: 1, hget: 1 })
-    expect(counts.set).toBeUndefined()
+    expect(await countCommands(redis, () => browser.read())).toEqual({ mget: 1 })
+  })
+
+  test('indexes add nothing to what a read sends', async () => {
+    const sentForRead = async (indexes) => {
+      const proxy = await startProxy(server)
+      const browser = await new Browser(await start(await connect(proxy.url), { indexes })).write({
+        userId: 1,
+        a: 1,
+        b: 2,
+      })
+      proxy.sent.length = 0
+      await browser.read()
+      return proxy.sent.map(({ length }) => length)
+    }
+    expect(await sentForRead({ a: ({ a }) => a, b: ({ b }) => b })).toEqual(await sentForRead(undefined))
   })
 
   test('a request without a valid cookie costs Redis nothing', async () => {
@@ -90,3 +104,16 @@ test.each([[{}], [{ maxAge: 86_400_000 }]])(
     expect(await redis.memory('USAGE', ourKey)).toBeLessThanOrEqual(await redis.memory('USAGE', theirKey))
   },
 )
+
+test('a session() that is not used takes little memory', () => {
+  const program = `
+    const { createRedis, session } = require('express-redis-kit')
+    const redis = createRedis(${JSON.stringify(server.url)})
+    const used = () => (gc(), process.memoryUsage().heapUsed + process.memoryUsage().arrayBuffers)
+    const before = used()
+    const all = Array.from({ length: 100 }, () => session({ redis, secret: 'a' }))
+    console.log((used() - before) / all.length)
+    process.exit()`
+  const { stdout } = spawnSync(process.execPath, ['--expose-gc', '-e', program], { cwd: __dirname, encoding: 'utf8' })
+  expect(Number.parseFloat(stdout)).toBeLessThan(30_000)
+})

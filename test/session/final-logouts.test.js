@@ -3,7 +3,6 @@ const {
   Browser,
   call,
   connect,
-  countCommands,
   sessionKey,
   signIn,
   startApp,
@@ -28,7 +27,8 @@ const logouts = {
   logoutAll: (app) => app.sessions.logoutAll(42),
   revoke: async (app) => app.sessions.revoke(42, (await app.sessions.list(42))[0].handle),
   'losing the session key': (app, browser) => redis.del(sessionKey(app, browser)),
-  'losing the user key': (app) => redis.del(userKey(app, 42)),
+  'losing the user key, and logoutAll': (app) => redis.del(userKey(app, 42)).then(() => app.sessions.logoutAll(42)),
+  logoutBy: (app) => app.sessions.logoutBy('member', 42),
 }
 
 const lateActs = {
@@ -46,7 +46,9 @@ const lateActs = {
 describe.each([
   ['session()', startApp],
   ['RedisStore', startStoreApp],
-])('%s', (_name, start) => {
+])('%s', (_name, startPlain) => {
+  const start = (redis) => startPlain(redis, { indexes: { member: (data) => data.user?.id } })
+
   describe.each(Object.keys(logouts))('after %s', (logout) => {
     test.each(Object.keys(lateActs))('%s by a request in flight revives nothing', async (act) => {
       const app = await start(redis)
@@ -72,7 +74,7 @@ describe.each([
     await enter()
 
     expect(await browser.read()).toEqual({})
-    expect(await redis.keys(`${app.prefix}*`)).toEqual([])
+    expect(await redis.keys(`${app.prefix}[su]1:*`)).toEqual([])
   })
 
   test('logoutAll ends the sessions of one user, who can sign in again without reviving them', async () => {
@@ -123,7 +125,7 @@ describe.each([
     }
   })
 
-  test.each(['destroy', 'regenerate', 'removing the user', 'logoutAll', 'revoke'])(
+  test.each(['destroy', 'regenerate', 'removing the user', 'logoutAll', 'logoutBy', 'revoke'])(
     '%s works when Redis is out of memory',
     async (logout) => {
       const app = await start(redis)
@@ -190,22 +192,21 @@ describe('a logout between the steps of a move to a new id', () => {
   })
 })
 
-test('logoutAll runs the same commands for 1 session as for 100,000', async () => {
+test('logoutAll counts the live sessions that it ends, however many there are', async () => {
   const app = await startApp(redis)
-  await Promise.all([signIn(app, 'one'), signIn(app, 'many')])
-  const [device] = await redis.hvals(userKey(app, 'many'))
-  const fill = "for i = 2, 100000 do redis.call('HSET', KEYS[1], i, ARGV[1]) end"
-  await redis.eval(fill, 1, userKey(app, 'many'), device)
-  await app.sessions.logoutAll('nobody')
+  const browser = await signIn(app, 1)
+  await signIn(app, 1)
+  const [device] = await redis.hvals(userKey(app, 1))
+  await redis.eval("for i = 1, 5000 do redis.call('HSET', KEYS[1], i, ARGV[1]) end", 1, userKey(app, 1), device)
+  await redis.hset(userKey(app, 1), 'expired', '1,1,1,\n')
+  const { body } = await browser.visit(async (req, res) => res.json(await app.sessions.logoutAll(1, { except: req })))
 
-  const forOne = await countCommands(redis, () => app.sessions.logoutAll('one'))
-  expect(await countCommands(redis, () => app.sessions.logoutAll('many'))).toEqual(forOne)
-  expect(forOne).toMatchObject({ evalsha: 2, unlink: 1 })
-  expect(await app.sessions.list('many')).toEqual([])
+  expect([body, await app.sessions.logoutAll(1), await app.sessions.logoutAll(1)]).toEqual([5001, 1, 0])
+  expect(await redis.exists(userKey(app, 1))).toBe(0)
 })
 
 test('logouts are published, without the session id', async () => {
-  const app = await startApp(redis, { maxPerUser: 1 })
+  const app = await startApp(redis, { maxPerUser: 1, indexes: { sid: ({ sid }) => sid } })
   const messages = []
   const listener = (message) => messages.push(message)
   diagnostics.subscribe('express-redis-kit:session:revoked', listener)
@@ -214,8 +215,9 @@ test('logouts are published, without the session id', async () => {
   await (await signIn(app, 42)).write({ userId: null })
   await logouts.revoke(app, await signIn(app, 42))
   await app.sessions.logoutAll(42)
+  await app.sessions.logoutBy('sid', 'a')
   diagnostics.unsubscribe('express-redis-kit:session:revoked', listener)
 
   const reasons = ['maxPerUser', 'destroy', 'sign-out', 'revoke', 'logoutAll']
-  expect(messages).toEqual(reasons.map((reason) => ({ reason, user: '42' })))
+  expect(messages).toEqual([...reasons.map((reason) => ({ reason, user: '42' })), { reason: 'logoutBy' }])
 })

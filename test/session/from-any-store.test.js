@@ -9,15 +9,12 @@ const {
   Browser,
   call,
   codes,
-  connect,
   gate,
   sessionKey,
   signIn,
   startApp,
   startOldApp,
-  startProxy,
   startStoreApp,
-  until,
   useRedis,
 } = require('../support')
 
@@ -91,18 +88,15 @@ describe.each([
     ],
   ])('%s in the middle of a move is final', (_, logOut) => {
     test.each(['while the lock holds', 'after the lock was lost'])('%s', async (when) => {
-      const proxy = await startProxy(world.server)
-      const [app, other] = [await start(), await start({}, await connect(proxy.url))]
+      const [app, other] = [await start(), await start()]
       const browser = await signIn(old, 1)
       const { reached, open } = holdRead(1)
       const moving = browser.read({ app })
       await reached
-      if (when === 'after the lock was lost') await world.redis.del(await world.keys('sm1'))
-      let isDone = false
-      const loggingOut = logOut(other, browser).then(() => (isDone = true))
-      await until(() => isDone || proxy.sent.filter((sent) => sent.includes('sm1')).length > 4)
+      if (when === 'after the lock was lost') await world.redis.del(sessionKey(app, browser))
+      await logOut(other, browser)
       open()
-      await Promise.all([moving, loggingOut])
+      await moving
 
       expect([await browser.read({ app }), await app.sessions.list(1)]).toEqual([{}, []])
     })
@@ -167,4 +161,55 @@ test('bad options are refused by name, and /session exports it too', () => {
   expect(() => storeSessions({ store: MemoryStore })).toThrow('option store')
   expect(() => storeSessions({ store: new MemoryStore(), phase: 'prepare' })).toThrow('option phase')
   expect(require('express-redis-kit/session').storeSessions).toBe(storeSessions)
+})
+
+test('logoutBy keeps the sessions of a store that cannot list from moving', async () => {
+  await use(openFileStore)
+  const app = await start({ indexes: { tenant: ({ tenant }) => tenant } })
+  const [ended, kept] = await Promise.all(['a', 'b'].map((tenant) => new Browser(old).write({ userId: 1, tenant })))
+  await app.sessions.logoutBy('tenant', 'a')
+  expect([await ended.read({ app }), (await kept.read({ app })).tenant]).toEqual([{}, 'b'])
+})
+
+// prisma-session-store calls back with nothing when it cannot reach its database.
+test.each(['all', 'get', 'destroy'])('moveAll rejects if %s answers a failure with nothing', async (method) => {
+  await use(() => new MemoryStore())
+  const app = await start()
+  const browser = await signIn(old, 1)
+  const silent = jest.spyOn(store, method).mockImplementation((...args) => args.at(-1)())
+  await expect(storeSessions({ store }).moveAll(app.sessions)).rejects.toMatchObject({ code: 'ERK_SESSION_STORE' })
+  silent.mockRestore()
+
+  await storeSessions({ store }).moveAll(app.sessions)
+  expect([await count(), await browser.read({ app })]).toMatchObject([0, { userId: 1 }])
+})
+
+test.each([
+  ['connect-mongo', class MongoStore extends MemoryStore {}, 0],
+  ['connect-session-knex', class ConnectSessionKnexStore extends MemoryStore {}, 0],
+  ['a store that the kit does not know', class Unknown extends MemoryStore {}, 1],
+])('%s is not read whole again and again to learn that it gives no ids', async (_, Store, reads) => {
+  await use(() => Object.assign(new Store(), { all: jest.fn((done) => done(null, [{ userId: 1 }])) }))
+  const migrateFrom = storeSessions({ store })
+  const app = await start({ migrateFrom })
+  const browser = await signIn(old, 1)
+  await app.sessions.logoutAll(1)
+  await app.sessions.list(1)
+  await expect(migrateFrom.moveAll(app.sessions)).rejects.toMatchObject({ code: 'ERK_CANNOT_LIST' })
+  expect([store.all.mock.calls.length, await browser.read({ app })]).toEqual([reads, {}])
+})
+
+// connect-session-knex gives one day to a session whose cookie has no maxAge.
+test('sessionStore.set moves a session and keeps its lifetime, and never writes to the old store', async () => {
+  store = new MemoryStore()
+  const month = 30 * 86_400_000
+  const browser = await signIn(await startOldApp(store, { cookie: { maxAge: month } }), 1)
+  const set = jest.spyOn(store, 'set')
+  const app = await start()
+  await new Browser(app).visit(({ sessionStore }) =>
+    promisify(sessionStore.set).call(sessionStore, browser.id, { userId: 1, a: 1 }),
+  )
+
+  expect(await world.redis.pttl(sessionKey(app, browser))).toBeGreaterThan(0.99 * month)
+  expect([set.mock.calls, await browser.read({ app })]).toEqual([[], { userId: 1, a: 1 }])
 })

@@ -44,7 +44,7 @@ describe.each([
     await later()
 
     const cart = { pear: 1, plum: 2, fig: 3 }
-    expect(await browser.read()).toEqual({ cart, list: [1, 3], both: 'later', made: { a: 1, b: 2 } })
+    expect(await browser.read()).toEqual({ cart, list: [1, 2, 3], both: 'later', made: { a: 1, b: 2 } })
   })
 
   test("a request's second save keeps what its first merged in", async () => {
@@ -107,10 +107,8 @@ test('a sign-in and a change of user each get a new id, and the old one leads to
       res.json([req.sessionID, req.session.id])
     })
     expect(body).toEqual([browser.id, browser.id])
-    expect([await before.read(), await browser.read()]).toEqual([
-      userId === 1 ? { cart: [1] } : {},
-      { cart: [1], userId },
-    ])
+    const kept = userId === 1 ? { cart: [1] } : {}
+    expect([await before.read(), await browser.read()]).toEqual([kept, { ...kept, userId }])
   }
   const { id } = browser
   expect((await browser.write({ userId: '2' })).id).toBe(id)
@@ -150,7 +148,7 @@ test('nothing is stored for a visitor who writes nothing, unless the app asks', 
 
 test.each([
   ['ERK_SESSION_TOO_LARGE', () => ({ big: 'é'.repeat(600_000) })],
-  ['ERK_BAD_SESSION_DATA', () => ({ big: 1n })],
+  ['ERK_BAD_SESSION_DATA', () => ({ big: () => {} })],
   ['ERK_BAD_USER_ID', () => ({ userId: { name: 'Ada' } })],
 ])('%s answers 500, rejects an explicit save, and leaves the stored session whole', async (code, fields) => {
   const app = await startApp(redis)
@@ -254,7 +252,7 @@ test('a change after the first byte is saved at the end, under the same id', asy
   const { body } = await browser.visit((req, res) => {
     req.session.b = 2
     res.write('be')
-    req.session.big = 1n
+    req.session.big = () => {}
     res.end('gun')
   })
   expect([body, codes(app)]).toEqual(['begun', ['ERK_BAD_SESSION_DATA']])

@@ -99,12 +99,57 @@ describe('session() opens', () => {
     expect(tail).toBe(`,10000,10000,["~closed:${handle}","42"]\n{"previous":"Qp7nB2kLx9Ts"}`)
   })
 
-  test('the log of logouts', async () => {
-    await redis.rpush('erk:sl1:{logouts}', '1700000000000000')
-    await (await startApp(redis, options)).sessions.logoutAll(42)
-    expect(await redis.lrange('erk:sl1:{logouts}', 0, -1)).toEqual([
-      '1700000000000000',
-      '1700000000000001 6j_UO-HlfWLhY9rh',
-    ])
+  test('plain JSON that looks like a wrapped Date, and a marked record with one', async () => {
+    const browser = new Browser(await startApp(redis, options), COOKIE)
+    const showAt = (req, res) => res.json(req.session.at.getTime?.() ?? req.session.at)
+    await redis.set(KEY, '1700000000000,,,\n{"at":{"$":["Date",5]}}')
+    expect((await browser.visit(showAt)).body).toEqual({ $: ['Date', 5] })
+    await browser.write({ other: 1 })
+    expect((await browser.visit(showAt)).body).toEqual({ $: ['Date', 5] })
+    await redis.set(KEY, ['1700000000000,,,\n#17:abcd\n$', '{"at":{"$":["Date",5]}}'].join(''))
+    expect((await browser.visit(showAt)).body).toBe(5)
   })
+
+  test('a session that is nested deeper than a new one may be', async () => {
+    await redis.set(KEY, `1700000000000,,,\n${'{"a":'.repeat(1000)}1${'}'.repeat(1000)}`)
+    const browser = new Browser(await startApp(redis, options), COOKIE)
+    expect(await browser.visit((req, res) => res.json(typeof req.session.a.a))).toMatchObject({
+      status: 200,
+      body: 'object',
+    })
+  })
+
+  test('a session with fields named update and rotate', async () => {
+    await redis.set(KEY, '1700000000000,,,\n{"update":1,"rotate":2}')
+    const browser = await new Browser(await startApp(redis, options), COOKIE).write({ rotate: 3 })
+    expect(await browser.read()).toEqual({ update: 1, rotate: 3 })
+  })
+
+  test.each([
+    ['signed in', '"42"', 'erk:u1:{42}', '"userId":42,'],
+    ['anonymous', '""', 'erk:sa1:{Zk3vQ8xW1mPa}', ''],
+  ])('a session that is %s and in an index', async (_, user, deviceKey, field) => {
+    const more = '{"indexed":[["tenant","acme","Qp7nB2kLx9Ts"]]}'
+    await redis.set(KEY, `1700000000000,,,["Zk3vQ8xW1mPa",${user},${more}]\n{${field}"tenant":"acme"}`)
+    await redis.hset(deviceKey, 'Zk3vQ8xW1mPa', DEVICE)
+    await redis.hset('erk:si1:{acme}{tenant}', 'Qp7nB2kLx9Ts', `1,1,9000000000000,Zk3vQ8xW1mPa\n${JSON.parse(user)}`)
+    const app = await startApp(redis, { ...options, indexes: { tenant: ({ tenant }) => tenant } })
+    const browser = new Browser(app, COOKIE)
+    expect(await browser.read()).toMatchObject({ tenant: 'acme' })
+    expect([await app.sessions.logoutBy('tenant', 'acme'), await browser.read()]).toEqual([1, {}])
+  })
+
+  test('a session that a user has signed out of', async () => {
+    await redis.set(KEY, '1700000000000,,,["","",{"left":["c0dctApWjo2ooEXO","role"]}]\n{"role":"admin","cart":[1]}')
+    const browser = await new Browser(await startApp(redis, options), COOKIE).write({ userId: 7 })
+    expect(await browser.read()).toEqual({ cart: [1], userId: 7 })
+  })
+})
+
+test('the notes tell a process without a secret that there are users, and a migration', async () => {
+  const migrateFrom = storeSessions({ store: new MemoryStore() })
+  await new Browser(await startApp(redis, { ...options, migrateFrom })).write({ userId: 42 })
+  expect(await redis.hgetall('erk:sn1:{notes}')).toEqual({ users: '1', migrating: '1' })
+  await new Browser(await startApp(redis, options)).write({ cart: [1] })
+  expect(await redis.hgetall('erk:sn1:{notes}')).toEqual({ users: '1', migrating: '0' })
 })

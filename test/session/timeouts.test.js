@@ -31,7 +31,8 @@ describe.each([
     expect(await minutesLeft(browser)).toBe(minutes)
     await redis.pexpire(sessionKey(browser.app, browser), MINUTE)
     await redis.pexpire(userKey(browser.app, 1), MINUTE)
-    await browser.read()
+    // This instance has not slid the session yet.
+    await browser.read({ app: await start(redis, { ...options, prefix: browser.app.prefix }) })
     expect(await minutesLeft(browser)).toBe(minutes)
   })
 
@@ -105,12 +106,12 @@ test('req.sessionStore.get slides nothing', async () => {
 })
 
 test("use keeps the user's key alive as long as the session", async () => {
-  const app = await startApp(redis, { idleTimeout: '10m' })
+  const app = await startApp(redis, { idleTimeout: '1m' })
   const browser = await signIn(app, 1)
   const first = await redis.pttl(userKey(app, 1))
-  await redis.pexpire(userKey(app, 1), MINUTE)
-  await until(async () => (await browser.read()).userId && (await redis.pttl(userKey(app, 1))) > 10 * MINUTE)
-  expect(first).toBeGreaterThan(9 * MINUTE)
+  await redis.pexpire(userKey(app, 1), MINUTE / 2)
+  await until(async () => (await browser.read()).userId && (await redis.pttl(userKey(app, 1))) > MINUTE)
+  expect(first).toBeGreaterThan(MINUTE)
 })
 
 test('shorter timeouts apply to the sessions that exist', async () => {
@@ -134,4 +135,38 @@ test.each([1e8, 1e8 - 5000])('a maxAge of %i reaches Redis as an integer', async
   const browser = await (await signIn(app, 1)).write({ a: 1 })
   await browser.visit((req) => Object.assign(req.session.cookie, { maxAge: 2e8 }))
   expect([await browser.read(), app.errors]).toEqual([{ userId: 1, a: 1 }, []])
+})
+
+test.each([
+  ['1m', MINUTE, 1000],
+  ['1d', DAY * MINUTE, 30_000],
+])('with an idle timeout of %s, a session has that and a little slack', async (idleTimeout, idle, slack) => {
+  const browser = await signIn(await startApp(redis, { idleTimeout }), 1)
+  expect(await redis.pttl(sessionKey(browser.app, browser))).toBeLessThanOrEqual(idle + slack)
+})
+
+test('a session that is read all the time always has its whole idle timeout, and slides only now and then', async () => {
+  const idle = 12_000
+  const browser = await signIn(await startApp(redis, { idleTimeout: idle }), 1)
+  const expiresAt = `local time = redis.call('TIME') return time[1] * 1000 + time[2] / 1000 + redis.call('PTTL', KEYS[1])`
+  const expiries = []
+  let slides = 0
+  while (slides < 3) {
+    const usedAt = Date.now()
+    await browser.read()
+    expiries.push(await redis.eval(expiresAt, 1, sessionKey(browser.app, browser)))
+    // Both clocks are rounded to a millisecond.
+    expect(expiries.at(-1) + 2).toBeGreaterThanOrEqual(usedAt + idle)
+    if (expiries.at(-1) > expiries.at(-2) + 5) slides++
+  }
+  expect(expiries.at(-1) - expiries[0]).toBeGreaterThanOrEqual(2 * (idle / 60))
+})
+
+test('a save long after the load slides the session', async () => {
+  const browser = await signIn(await startApp(redis, { idleTimeout: '6s' }), 1)
+  const timeLeft = () => redis.pttl(sessionKey(browser.app, browser))
+  const finish = await browser.begin((req) => Object.assign(req.session, { a: 1 }))
+  await until(async () => (await timeLeft()) < 5000)
+  await finish()
+  expect(await timeLeft()).toBeGreaterThan(5000)
 })

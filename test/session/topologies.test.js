@@ -43,6 +43,16 @@ describe('on Cluster', () => {
     expect(await Promise.all(others.map((browser) => browser.read()))).toEqual(Array(39).fill({}))
   })
 
+  test('logoutBy ends sessions on every shard', async () => {
+    const app = await startApp(redis, { indexes: { tenant: ({ tenant }) => tenant } })
+    const browsers = await Promise.all(
+      Array.from({ length: 30 }, (_, n) => new Browser(app).write({ userId: n, tenant: n % 2 })),
+    )
+    expect(await app.sessions.logoutBy('tenant', 1)).toBe(15)
+    const tenants = await Promise.all(browsers.map(async (browser) => (await browser.read()).tenant))
+    expect([tenants, app.errors]).toEqual([browsers.map((_, n) => (n % 2 ? undefined : 0)), []])
+  })
+
   /** Runs `work` while the slot of `key` is moving and the key is still on the old master. */
   async function whileMoving(key, work) {
     const slot = await cluster.masters[0].admin.cluster('KEYSLOT', key)
@@ -80,7 +90,7 @@ describe('on Cluster', () => {
     const app = await startApp(redis, { migrateFrom: storeSessions({ store }) })
     const onEnd = jest.fn()
     for (const browser of watched) await browser.visit((req) => app.sessions.watch(req, onEnd), { app })
-    await until(() => redis.exists(`${app.prefix}sl1:{logouts}`))
+    await until(() => redis.exists(`${app.prefix}sl2:{logouts}`))
     expect(onEnd).not.toHaveBeenCalled()
     await app.sessions.logoutAll(1)
     await until(() => onEnd.mock.calls.length === 9)
@@ -145,11 +155,12 @@ describe('waitForReplicas', () => {
       answer(browser.visit((req) => Object.assign(req.session, { userId: null }).save())),
     maxPerUser: (app) => answer(new Browser(app).visit((req) => Object.assign(req.session, { userId: 1 }).save())),
     logoutAll: (app) => app.sessions.logoutAll(1),
+    logoutBy: (app) => app.sessions.logoutBy('member', 1),
     revoke: async (app) => app.sessions.revoke(1, (await app.sessions.list(1))[0].handle),
   }
 
   test.each(Object.keys(logouts))('%s waits for the replica, and other requests do not', async (logout) => {
-    const app = await startApp(redis, { waitForReplicas: 1, maxPerUser: 1 })
+    const app = await startApp(redis, { waitForReplicas: 1, maxPerUser: 1, indexes: { member: (data) => data.userId } })
     const [browser, other] = [await signIn(app, 1), await signIn(app, 2)]
     const [{ handle }] = await app.sessions.list(1)
     replication.hold('replies')

@@ -23,7 +23,7 @@ const app = (entry, imports = `import { session } from '${entry}'`) => `
   declare module '${entry}' {
     interface SessionData { views: number }
   }
-  const sessions = session({ redis: new Redis(), secret: ['a'], userId: (data) => data.views })
+  const sessions = session({ redis: new Redis(), secret: ['a'], userId: (data) => data.views, indexes: { n: (data) => data.views } })
   express().use(sessions).get('/', async (req, res, next) => {
     req.session.views = (req.session.views ?? 0) + 1
     // @ts-expect-error
@@ -31,6 +31,10 @@ const app = (entry, imports = `import { session } from '${entry}'`) => `
     // @ts-expect-error
     req.session.unknown = 1
     req.session.cookie.maxAge = 1000
+    const views: number = await req.session.update((data) => (data.views = (data.views ?? 0) + 1))
+    // @ts-expect-error
+    await req.session.update((data) => data.unknown)
+    await req.session.rotate().then(() => sessions.logoutBy('n', views)).then((count) => count.toFixed())
     req.session.save(next).touch()
     req.session.regenerate((error) => next(error))
     req.session.reload((error: Error) => next(error))
@@ -102,8 +106,8 @@ test('the middleware takes an upgrade request, and still has the type of any oth
       sessions({}, {}, () => {})
     })
     const wrapper: express.RequestHandler = (req, res, next) => sessions(req, res, (error) => next(error?.cause))
-    const { logoutAll, list, revoke, token, watch } = sessions
-    const wrapped: typeof sessions = Object.assign(wrapper, { logoutAll, list, revoke, token, watch })
+    const { logoutAll, logoutBy, list, revoke, token, watch } = sessions
+    const wrapped: typeof sessions = Object.assign(wrapper, { logoutAll, logoutBy, list, revoke, token, watch })
     express().get('/:id', wrapped, (req, res) => res.json(req.params.id))
     declare const [req, res]: Parameters<typeof sessions>
     res.json(req.session.views)`

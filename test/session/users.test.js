@@ -121,7 +121,7 @@ test('expired sessions do not count towards maxPerUser, and do not pile up', asy
 })
 
 test('lastSeenAt follows use', async () => {
-  const app = await startApp(redis)
+  const app = await startApp(redis, { idleTimeout: '30s' })
   const browser = await signIn(app, 1)
   const [{ createdAt }] = await app.sessions.list(1)
   const [seen] = await until(async () => {
@@ -152,7 +152,7 @@ test("a user's key of another type signs out, and does not stop a sign-in", asyn
   const app = await startApp(redis)
   const browser = await signIn(app, 1)
   await redis.set(userKey(app, 1), 'nonsense')
-  expect(await browser.read()).toEqual({})
+  expect(await browser.read({ app: await startApp(redis, { prefix: app.prefix }) })).toEqual({})
   expect(await (await signIn(app, 1)).read()).toEqual({ userId: 1 })
 })
 
@@ -179,14 +179,24 @@ test.each([
   [{ passport: { user: { id: 'ada', name: 'Ada' } } }, 'ada'],
   [{ passport: { user: new Model() } }, 'ada'],
   [{ user: { id: 42 } }, 42],
+  [{ user: 'ada' }, 'ada'],
+  [{ user: 42 }, '42'],
+  [{ user_id: 42 }, 42],
+  [{ userID: 42 }, 42],
+  [{ uid: 'a1' }, 'a1'],
+  [{ account: { id: 7 } }, 7],
+  [{ uid: {}, user: true, account: { _id: 'a' } }, 'a'],
+  [{ userId: 1, account: { id: 7 } }, 1],
   [{ account: { number: 7 } }, 7, (data) => data.account?.number],
 ])('the user of %j is found', async (fields, user, ...[userId]) => {
   const app = await startApp(redis, { userId })
-  const browser = await new Browser(app).write(fields)
-  const { id } = browser
+  const browser = await new Browser(app).write({ cart: [1] })
+  const anonymousId = browser.id
+  const { id } = await browser.write(fields)
+  expect(id).not.toBe(anonymousId)
   await browser.write({ later: true })
   expect([browser.id, (await browser.read()).later]).toEqual([id, true])
-  await app.sessions.logoutAll(user)
+  expect(await app.sessions.logoutAll(user)).toBe(1)
   expect(await browser.read()).toEqual({})
 })
 
@@ -221,4 +231,56 @@ test('except spares one of thousands of sessions', async () => {
   await redis.hset(userKey(app, 1), Object.fromEntries(Array.from({ length: 2500 }, (_, n) => [n, device])))
   await browser.visit((req) => app.sessions.logoutAll(1, { except: req }))
   expect([await redis.hlen(userKey(app, 1)), await browser.read()]).toEqual([1, { userId: 1 }])
+})
+
+describe.each([
+  ['session()', startApp],
+  ['RedisStore', startStoreApp],
+])('under %s, with the user in a field that the kit does not know', (_name, start) => {
+  const refusal = { code: 'ERK_NO_USER_FOUND', message: expect.stringContaining('userId option') }
+  const userId = (data) => data.member
+
+  test('logoutAll, list and revoke name the option, also in a process that serves no requests', async () => {
+    const app = await start(redis)
+    expect(await app.sessions.logoutAll(1)).toBe(0)
+    await new Browser(app).write({ member: 1 })
+    for (const { sessions } of [app, await start(redis, { prefix: app.prefix })]) {
+      await expect(sessions.logoutAll(1)).rejects.toMatchObject(refusal)
+      await expect(sessions.list(1)).rejects.toMatchObject(refusal)
+      await expect(sessions.revoke(1, 'a')).rejects.toMatchObject(refusal)
+    }
+  })
+
+  test('one user on any instance ends that for good', async () => {
+    const app = await start(redis)
+    await new Browser(app).write({ cart: [1] })
+    await (await signIn(await start(redis, { prefix: app.prefix }), 2)).visit(call('destroy'))
+    expect([await app.sessions.logoutAll(1), await app.sessions.list(1)]).toEqual([0, []])
+  })
+
+  test('the option then reaches the sessions from before it, whether or not they have been used since', async () => {
+    const before = await start(redis)
+    const [used, unused, other] = await Promise.all([1, 1, 2].map((member) => new Browser(before).write({ member })))
+    const app = await start(redis, { prefix: before.prefix, userId })
+    await used.read({ app })
+    expect(await app.sessions.list(1)).toHaveLength(1)
+    await app.sessions.logoutAll(1)
+
+    const reads = [used, unused, other].map((browser) => browser.read({ app }))
+    expect(await Promise.all(reads)).toEqual([{}, {}, { member: 2 }])
+  })
+
+  test('an option that gives users other names keeps their data, and reaches them by the new name', async () => {
+    const before = await start(redis)
+    const open = () => new Browser(before).write({ userId: 1, tenant: 'a', cart: [1] })
+    const [written, read] = [await open(), await open()]
+    const app = await start(redis, {
+      prefix: before.prefix,
+      userId: (data) => data.userId && `${data.tenant}:${data.userId}`,
+    })
+    await written.write({ theme: 'dark' }, { app })
+    expect([await written.read({ app }), await read.read({ app })]).toMatchObject([{ cart: [1] }, { cart: [1] }])
+    await app.sessions.logoutAll('a:1')
+    expect([await written.read({ app }), await read.read({ app })]).toEqual([{}, {}])
+  })
 })

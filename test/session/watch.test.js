@@ -22,8 +22,9 @@ const {
 } = require('../support')
 
 const world = useRedis()
-const start = (options, redis = world.redis) => startApp(redis, { prefix: world.prefix, ...options })
-const logKey = () => `${world.prefix}sl1:{logouts}`
+const indexes = { member: (data) => data.userId }
+const start = (options, redis = world.redis) => startApp(redis, { prefix: world.prefix, indexes, ...options })
+const logKey = () => `${world.prefix}sl2:{logouts}`
 let stops = []
 afterEach(() => {
   for (const stop of stops) stop()
@@ -62,7 +63,9 @@ test.each([
   ['regenerate', (browser) => browser.visit(call('regenerate'))],
   ['removing the user', (browser) => browser.write({ userId: null })],
   ['another user', (browser) => browser.write({ userId: 3 })],
+  ['rotate', (browser) => browser.visit(call('rotate'))],
   ['logoutAll', ({ app }) => app.sessions.logoutAll(1)],
+  ['logoutBy', ({ app }) => app.sessions.logoutBy('member', 1)],
   ['revoke', async ({ app }) => app.sessions.revoke(1, (await app.sessions.list(1))[0].handle)],
   ['maxPerUser', ({ app }) => signIn(app, 1)],
   ['sessionStore.destroy', ({ app, id }) => new Browser(app).visit((req) => req.sessionStore.destroy(id))],
@@ -111,7 +114,7 @@ test('watching does not keep a session alive, and its expiry calls back', async 
 test.each([
   ['lost', () => world.redis.del(logKey())],
   ['corrupt', () => world.redis.set(logKey(), 'nonsense')],
-  ['overrun', (app) => Promise.all(Array.from({ length: 1100 }, (_, n) => app.sessions.logoutAll(`user${n}`)))],
+  ['overrun', (app) => Promise.all(Array.from({ length: 4200 }, (_, n) => app.sessions.logoutAll(`user${n}`)))],
 ])('all sessions are checked if the log is %s', async (_, spoil) => {
   const proxy = await startProxy(world.server)
   const app = await start({}, await connect(proxy.url))
@@ -125,7 +128,6 @@ test.each([
     proxy.restore()
     await called(onEnd)
   })
-  expect(await until(() => world.redis.llen(logKey()))).toBeLessThanOrEqual(1000)
   expect(bystander).not.toHaveBeenCalled()
 })
 

@@ -64,7 +64,7 @@ describe.each([
     const ada = await signIn(sessions, { userId: 'ada' })
     await cut()
     await request(app).get('/').set(ada).expect(503)
-    expect(await sessions.logoutAll('ada').catch((error) => error)).toBeInstanceOf(KitError)
+    expect(await sessions.logoutAll('bob').catch((error) => error)).toBeInstanceOf(KitError)
     await restore()
     await request(app).get('/').set(ada).expect(200, { user: 'ada' })
   })

@@ -16,6 +16,8 @@ export interface CookieAttributes extends Pick<SerializeOptions, (typeof ATTRIBU
 
 type UncheckedAttributes = { [Name in keyof CookieAttributes]?: unknown }
 
+const assignedAges = new WeakSet<object>()
+
 /** express-session's defaults. */
 export const DEFAULT_COOKIE: CookieAttributes = { originalMaxAge: null, path: '/', httpOnly: true }
 
@@ -43,27 +45,45 @@ function isAlmostSameAge(age: number | null, other: unknown): boolean {
   return Math.abs(age - other) <= Math.min(1000, other / 50)
 }
 
-/** Returns the overrides in a session's stored JSON. Most sessions have none, and are not parsed. */
-export function parseCookieOverrides(json: string): Data | undefined {
-  return json.includes('"cookie":') ? JSON.parse(json).cookie : undefined
-}
-
-/** Returns the cookie age among the overrides in a session's stored data, if there is one. */
-export function getSessionMaxAge({ cookie }: Data): unknown {
-  return (cookie as UncheckedAttributes | undefined)?.originalMaxAge
-}
-
 /** Returns the cookie in the form that express-session stores, with an expiry date counted from now. */
 export function toExpressCookie(cookie: CookieAttributes): CookieAttributes & { expires: Date | null } {
-  return { originalMaxAge: cookie.originalMaxAge, expires: getExpiry(cookie) ?? null, ...pickAttributes(cookie) }
+  const { originalMaxAge } = cookie
+  const expires = typeof originalMaxAge === 'number' ? new Date(Date.now() + originalMaxAge) : null
+  return { originalMaxAge, expires, ...pickAttributes(cookie) }
 }
 
-export function formatSetCookie(name: string, value: string, cookie: CookieAttributes): string {
-  return stringifySetCookie({ name, value, expires: getExpiry(cookie), ...pickAttributes(cookie) })
+/** Most responses of one second have the same attributes. */
+let lastFormatted: { cookie: CookieAttributes; secure: boolean; second: number | null; text: string } | undefined
+
+/** What follows the value in Set-Cookie. A cookie that slides gets its session's slack, so that it never ends first. */
+export function formatAttributes(cookie: CookieAttributes, secure: boolean, slackMs: number): string {
+  const second =
+    cookie.originalMaxAge === null ? null : Math.floor((Date.now() + cookie.originalMaxAge + slackMs) / 1000)
+  if (lastFormatted?.cookie !== cookie || lastFormatted.secure !== secure || lastFormatted.second !== second) {
+    const expires = second === null ? undefined : new Date(second * 1000)
+    const text = stringifySetCookie({ name: 'n', value: '', ...pickAttributes(cookie), secure, expires }).slice(
+      'n='.length,
+    )
+    lastFormatted = { cookie, secure, second, text }
+  }
+  return lastFormatted.text
 }
 
-function getExpiry({ originalMaxAge }: CookieAttributes): Date | undefined {
-  return typeof originalMaxAge === 'number' ? new Date(Date.now() + originalMaxAge) : undefined
+/** Browsers drop a cookie that has `SameSite=None` or `Partitioned` without `Secure`. */
+export function needsSecure({ sameSite, partitioned }: UncheckedAttributes): boolean {
+  return Boolean(partitioned) || (typeof sameSite === 'string' && sameSite.toLowerCase() === 'none')
+}
+
+/** Gives the kit's cookie, or express-session's, these attributes. */
+export function assignCookie(cookie: Data, attributes: CookieAttributes): void {
+  const { originalMaxAge } = attributes
+  Object.assign(cookie, pickAttributes(attributes), { maxAge: originalMaxAge, originalMaxAge })
+  assignedAges.delete(cookie)
+}
+
+/** Whether the app has set the cookie's lifetime, even to what it was. */
+export function hasAssignedAge(cookie: unknown): boolean {
+  return assignedAges.has(cookie as object)
 }
 
 /** An override of null means that the attribute was removed. */
@@ -80,6 +100,12 @@ export function assertValidCookie(optionName: string, name: string, cookie: Cook
   } catch (error) {
     throw badOption(optionName, `fit for a Set-Cookie header (${(error as Error).message})`)
   }
+}
+
+export function assertStorableCookie(cookie: CookieAttributes): void {
+  if (Number.isNaN(cookie.originalMaxAge))
+    throw badOption('cookie.maxAge', 'a number of milliseconds, or null', Number.NaN)
+  assertValidCookie('req.session.cookie', 'any', cookie)
 }
 
 /** `req.session.cookie`. */
@@ -104,6 +130,7 @@ export class Cookie implements SessionCookie {
     }
     this.originalMaxAge = noExpiry ? null : maxAge
     this.#startedAt = Date.now()
+    assignedAges.add(this)
   }
 
   get expires(): Date | null {
@@ -114,6 +141,11 @@ export class Cookie implements SessionCookie {
     const now = Date.now()
     this.maxAge = date ? new Date(date).getTime() - now : null
     this.#startedAt = now
+  }
+
+  /** Counts `maxAge` from now. */
+  restart(): void {
+    this.#startedAt = Date.now()
   }
 
   toJSON(): object {

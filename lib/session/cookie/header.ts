@@ -1,10 +1,9 @@
 import type { CipherKey } from 'node:crypto'
-import { parseCookie } from 'cookie'
+import { parseCookie, stringifyCookie } from 'cookie'
 import { sign, unsign } from 'cookie-signature'
-import { LRUCache } from 'lru-cache'
-import { type CookieAttributes, formatSetCookie } from './cookie'
+import { createLru } from '../../shared/maps'
 
-const MAX_VERIFIED_COOKIES = 30_000
+const MAX_VERIFIED_COOKIES = 50_000
 /** A browser sends one name several times if it was set for several paths or domains. */
 const MAX_COOKIES_PER_REQUEST = 4
 const UNSIGNED_ID = /^[!-~]{1,256}$/
@@ -23,14 +22,16 @@ export interface PresentedCookie {
   id: string
   /** The secret that signed it. Undefined for an unsigned cookie, which only a migration accepts. */
   secret: CipherKey | undefined
-  /** The id with its signature, so that sending the cookie again needs no HMAC. */
-  value?: string
+  /** `name=value`, so that sending the cookie again needs no HMAC. */
+  pair: string
+  /** When this process should next send the cookie to move its expiry, on the clock of `performance.now()`. */
+  dueAt: number
 }
 
-/** Parses the Cookie header and formats Set-Cookie, in express-session's format: `s:<id>.<HMAC of the id>`. */
+/** Verifies and signs cookies in express-session's format: `s:<id>.<HMAC of the id>`. */
 export class CookieHeader {
   /** Verified cookies by their `name=value` text, so that a cookie that was seen before needs no HMAC. */
-  readonly #verified = new LRUCache<string, PresentedCookie>({ max: MAX_VERIFIED_COOKIES })
+  readonly #verified = createLru<PresentedCookie>(MAX_VERIFIED_COOKIES)
 
   constructor(
     private readonly name: string,
@@ -40,13 +41,15 @@ export class CookieHeader {
   /** Returns the session cookies in the header that pass verification. */
   parse(header: string | undefined, secrets: CipherKey[]): PresentedCookie[] {
     const cookies: PresentedCookie[] = []
-    let tried = 0
-    for (const part of header?.split(';') ?? []) {
-      const pair = part.trim()
-      if (!pair.startsWith(this.name) || pair[this.name.length] !== '=') continue
+    for (let start = 0, tried = 0; header && start < header.length && tried < MAX_COOKIES_PER_REQUEST; ) {
+      const semicolon = header.indexOf(';', start)
+      const end = semicolon < 0 ? header.length : semicolon
+      const pair = header.slice(start, end).trim()
+      start = end + 1
+      if (pair[this.name.length] !== '=' || !pair.startsWith(this.name)) continue
       const cookie = this.#verifyCached(pair, secrets)
       if (cookie) cookies.push(cookie)
-      if (++tried === MAX_COOKIES_PER_REQUEST) break
+      tried++
     }
     return cookies
   }
@@ -57,12 +60,19 @@ export class CookieHeader {
     return signed ? this.#verifyCached(`${this.name}=s:${signed}`, secrets) : undefined
   }
 
-  format({ id, secret, value }: PresentedCookie, cookie: CookieAttributes): string {
-    return formatSetCookie(this.name, value ?? (secret ? `s:${sign(id, secret)}` : id), cookie)
+  /** Makes the cookie for an id. Without a secret it is unsigned. */
+  issue(id: string, secret: CipherKey | undefined): PresentedCookie {
+    const cookie = this.#toCookie(id, secret, secret ? `s:${sign(id, secret)}` : id)
+    if (secret) this.#verified.set(cookie.pair, cookie)
+    return cookie
+  }
+
+  #toCookie(id: string, secret: CipherKey | undefined, value: string): PresentedCookie {
+    return { id, secret, pair: stringifyCookie({ [this.name]: value }), dueAt: 0 }
   }
 
   #verifyCached(pair: string, secrets: CipherKey[]): PresentedCookie | undefined {
-    const cached = this.#verified.get(pair)
+    const cached = this.#verified.peek(pair)
     return cached?.secret && secrets.includes(cached.secret) ? cached : this.#verify(pair, secrets)
   }
 
@@ -71,12 +81,12 @@ export class CookieHeader {
     const pair = Buffer.from(slice).toString()
     const value = parseCookie(pair)[this.name]?.replace(/^"(.*)"$/, '$1') ?? ''
     if (!value.startsWith('s:')) {
-      return this.acceptsUnsigned && UNSIGNED_ID.test(value) ? { id: value, secret: undefined } : undefined
+      return this.acceptsUnsigned && UNSIGNED_ID.test(value) ? this.#toCookie(value, undefined, value) : undefined
     }
     for (const secret of secrets) {
       const id = unsign(value.slice(2), secret)
       if (!id) continue
-      const cookie = { id, secret, value }
+      const cookie = this.#toCookie(id, secret, value)
       this.#verified.set(pair, cookie)
       return cookie
     }

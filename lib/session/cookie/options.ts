@@ -1,5 +1,4 @@
 import type { Request } from 'express'
-import { KitError } from '../../shared/errors'
 import {
   badOption,
   boolean,
@@ -14,6 +13,7 @@ import {
   text,
 } from '../../shared/validate'
 import { assertValidCookie, type CookieAttributes } from './cookie'
+import { seemsHttps } from './protocol'
 
 const parseSameSite = oneOf('lax', 'strict', 'none', 'auto', 'true', 'false')
 
@@ -43,57 +43,50 @@ const cookieOptions = {
 }
 
 /** The parsed `cookie` option. */
-interface CookieSettings {
+export interface CookieSettings {
   /** Null if there is none, or if it differs from request to request because a function or a date gives it. */
   maxAge: number | null
-  /** The attributes over HTTPS. Undefined if a function gives them. */
-  overHttps?: CookieAttributes
-  attributesFor(req: Request): CookieAttributes
+  forRequest(req: Request): AppCookie
 }
 
-export function parseCookieOption(given: unknown, name: string, isSecure: (req: Request) => boolean): CookieSettings {
-  if (typeof given === 'function') {
-    const getOptions = callable<(req: Request) => unknown>(given, 'session() option cookie')
-    return {
-      maxAge: null,
-      attributesFor: (req) => parseCookieObject(getOptions(req), name, isSecure).attributesFor(req),
-    }
-  }
-  return parseCookieObject(given, name, isSecure)
+/** The cookie that the app asks for. Without `secure`, it is secure whenever its request seems to be. */
+export interface AppCookie {
+  attributes: CookieAttributes
+  /** Whether the app insists on HTTPS, so that the cookie is not sent unless the request is known to be. */
+  requiresHttps: boolean
+  /** Whether it has a date, which does not slide. */
+  hasFixedExpiry: boolean
 }
 
-function parseCookieObject(given: unknown, name: string, isSecure: (req: Request) => boolean): CookieSettings {
+export function parseCookieOption(given: unknown, name: string, proxy: boolean | undefined): CookieSettings {
+  if (typeof given !== 'function') return parseCookieObject(given, name, proxy)
+  const getOptions = callable<(req: Request) => unknown>(given, 'session() option cookie')
+  return { maxAge: null, forRequest: (req) => parseCookieObject(getOptions(req), name, proxy).forRequest(req) }
+}
+
+function parseCookieObject(given: unknown, name: string, proxy: boolean | undefined): CookieSettings {
   const options = parseOptions('session() cookie', given, cookieOptions)
   const { maxAge = null, expires, signed: _, secure = hasSecurePrefix(name) || undefined, sameSite, ...rest } = options
-  const forProtocol = (https: boolean): CookieAttributes => ({
-    ...rest,
-    originalMaxAge: maxAge,
-    secure: secure === 'auto' ? https : secure,
-    sameSite: sameSite === 'auto' ? (https ? 'none' : 'lax') : sameSite,
+  const forProtocol = (https: boolean): AppCookie => ({
+    attributes: {
+      ...rest,
+      originalMaxAge: maxAge,
+      secure: secure === 'auto' ? https || hasSecurePrefix(name) : secure,
+      sameSite: sameSite === 'auto' ? (https ? 'none' : 'lax') : sameSite,
+    },
+    requiresHttps: secure === true || hasSecurePrefix(name),
+    hasFixedExpiry: expires !== undefined && !maxAge,
   })
   const [http, https] = [forProtocol(false), forProtocol(true)]
-  assertBrowsersAccept(name, https)
-  if (hasSecurePrefix(name)) http.secure = true
+  assertBrowsersAccept(name, https.attributes)
   const dependsOnProtocol = secure === 'auto' || sameSite === 'auto'
   return {
     maxAge,
-    overHttps: https,
-    attributesFor(req) {
-      const attributes = dependsOnProtocol && isSecure(req) ? https : http
-      return expires === undefined || maxAge ? attributes : { ...attributes, originalMaxAge: expires - Date.now() }
+    forRequest(req) {
+      const cookie = dependsOnProtocol && seemsHttps(req, proxy) ? https : http
+      if (!cookie.hasFixedExpiry) return cookie
+      return { ...cookie, attributes: { ...cookie.attributes, originalMaxAge: Number(expires) - Date.now() } }
     },
-  }
-}
-
-/** Returns a check that reports the first cookie which browsers would drop because it is not `Secure`. */
-export function createDroppedCookieWarning(report: (error: KitError) => void): (cookie: CookieAttributes) => void {
-  let hasWarned = false
-  return ({ secure, sameSite, partitioned }) => {
-    const attribute = String(sameSite).toLowerCase() === 'none' ? 'SameSite=None' : partitioned && 'Partitioned'
-    if (hasWarned || secure || !attribute) return
-    hasWarned = true
-    const message = `Browsers drop a session cookie that has ${attribute} without Secure. Set cookie.secure to true`
-    report(new KitError('ERK_INSECURE_COOKIE', message))
   }
 }
 

@@ -1,96 +1,227 @@
+// Every way in which a session ends. Each is a deletion, which the process repeats after an outage or a failover. So each
+// remembers what it ended, or else when it was asked for, and a repeat spares the sessions that began later.
+import type { Keys } from '../../redis/batch'
+import type { EvalScript } from '../../redis/deletions'
+import { Log } from '../../redis/log'
 import type { ScopedClient } from '../../redis/scoped-client'
+import { defineScript } from '../../redis/script'
 import { publisher } from '../../shared/events'
+import { getOrAdd } from '../../shared/maps'
+import { performance } from '../../shared/timers'
 import { traced } from '../../shared/tracing'
-import type { Migration } from '../migration/migration'
-import type { StoreSettings } from '../options'
-import type { LogoutLog, Subject } from './logout-log'
-import type { Records } from './records'
-import type { ReplacedIds } from './replaced-ids'
-import type { IndexEntry, StoredSession } from './stored-session'
-import type { UserIndex } from './user-index'
+import type { Group } from './groups'
+import type { Indexes, Member } from './indexes'
+import type { Device, EndOptions, Header, Records } from './records'
+import { MAX_SLACK_MS } from './timeouts'
+import { ALL_SLOTS, countLogout, type Slot, slotOf, type Versions } from './versions'
 
-/** Where sessions are kept. SessionRepository provides it. */
-interface Repository {
-  readonly settings: StoreSettings
-  readonly redis: ScopedClient
-  readonly records: Records
-  readonly userIndex: UserIndex
-  readonly replacedIds: ReplacedIds
-  readonly logoutLog: LogoutLog
-  readonly migration: Migration | undefined
-  peek(id: string): Promise<StoredSession | undefined>
-  delete(id: string): Promise<IndexEntry | undefined>
-  deleteFromLegacyStore(id: string): Promise<boolean>
+export const publishRevoked = publisher('express-redis-kit:session:revoked')
+
+/** What the log calls a session, for those who watch it. */
+export function subjectsOf(id: string | undefined, devices: (Device | undefined)[]): string[] {
+  const owners = devices.flatMap((device) => (device ? `user:${device.user || device.handle}` : []))
+  return [...new Set(id === undefined ? owners : [`id:${id}`, ...owners])]
 }
 
-const publishRevoked = publisher('express-redis-kit:session:revoked')
+/**
+ * KEYS: a group's mark. ARGV: the time of its logout or '' for now, the mark's least TTL.
+ * Returns nothing. The mark holds the time of the group's latest logout.
+ */
+const markScript = defineScript(
+  `local key, time = KEYS[1], tonumber(ARGV[1]) or now()
+  local ttl = int(math.max(tonumber(ARGV[2]), redis.call('PTTL', key)))
+  -- After PEXPIRE, a full Redis accepts the write.
+  redis.call('PEXPIRE', key, ttl)
+  redis.call('SET', key, int(math.max(time, tonumber(redis.pcall('GET', key)) or 0)), 'PX', ttl)`,
+  { idempotent: true },
+)
 
-/** Every way in which the app can end a session. */
+/** KEYS: any key of the server to ask. Returns its time. */
+const timeScript = defineScript<number>('return now()', { idempotent: true })
+
+/** One run of a logout. In a repeat, `askedAt` is when the app asked for it, on Redis's clock. */
+type Run<Result> = (evalScript: EvalScript, askedAt?: number) => Promise<Result>
+
 export class Logouts {
-  constructor(private readonly repository: Repository) {}
+  readonly log: Log
 
-  /** Ends a session by its id. `knownEntry` is removed from the index if the record has already been evicted. */
-  @traced('session.destroy')
-  async destroy(id: string, knownEntry?: IndexEntry): Promise<void> {
-    await this.#finishDestroy(id, (await this.repository.delete(id)) ?? knownEntry)
+  constructor(
+    private readonly redis: ScopedClient,
+    private readonly parts: { records: Records; indexes: Indexes; versions: Versions },
+    private readonly replicas: number | undefined,
+  ) {
+    this.log = new Log(redis, redis.key('sl2', 'logouts'))
   }
 
-  /** Like `destroy`, for a session whose client may get a new id. See `ReplacedIds.endForRegenerate`. */
-  @traced('session.regenerate')
-  async regenerate(id: string, knownEntry: IndexEntry | undefined, keepsData: boolean): Promise<void> {
-    const { repository } = this
-    await repository.deleteFromLegacyStore(id)
-    await this.#finishDestroy(id, (await repository.replacedIds.endForRegenerate(id, keepsData)) ?? knownEntry)
-  }
-
-  /** Ends a session by removing its index entry. Resolves with whether the entry was still there. */
-  @traced('session.revoke')
-  async revoke(indexEntry: IndexEntry, reason: 'sign-out' | 'revoke'): Promise<boolean> {
-    const { userIndex } = this.repository
-    const { user } = indexEntry
-    const removed = await userIndex.remove(indexEntry)
-    if (removed) publishRevoked({ reason, user })
-    // A sign-out is one step of a save, which tells the watchers when it has finished.
-    await this.#propagate(reason === 'revoke' ? { user } : undefined, userIndex.key(user))
-    return removed
-  }
-
-  /** Ends all sessions of a user, except the one with the id `keptId`. */
-  @traced('session.logoutAll')
-  async revokeAll(user: string, keptId: string | undefined): Promise<void> {
-    const { repository } = this
-    const kept = keptId === undefined ? undefined : await repository.peek(keptId)
-    try {
-      // The legacy store goes first: a session that is moved meanwhile lands in the index, which is cleared next.
-      await repository.migration?.endSessions(user, keptId)
-    } finally {
-      // Even if the legacy store fails, the sessions in Redis must end.
-      await repository.userIndex.clear(user, kept?.indexEntry?.handle)
-      publishRevoked({ reason: 'logoutAll', user })
-      await this.#propagate({ user }, repository.userIndex.key(user))
+  /**
+   * Ends the session with this id, and its device. `known` is the header that a request saw, for a record that is gone.
+   * Resolves with the session's user, if it had one.
+   */
+  async endSession(
+    id: string,
+    known: Header | undefined,
+    options: EndOptions = {},
+    waitsForReplicas = true,
+  ): Promise<string | undefined> {
+    const { records, indexes } = this.parts
+    const headers = known ? [known] : []
+    const slots = new Set(known?.device && [slotOf(known.device)])
+    const keys: Keys = [records.key(id), ...indexes.entriesOf({ device: known?.device }).map(({ key }) => key)]
+    let { createdBy } = options
+    const run: Run<void> = async (evalScript, askedAt) => {
+      const ended = await records.end(
+        evalScript,
+        id,
+        askedAt ? { createdBy: createdBy ?? askedAt, sparesMarker: true } : options,
+      )
+      createdBy ??= ended?.createdAt ?? 0
+      if (ended) headers.unshift(ended)
+      const entries = new Map(
+        headers.flatMap((header) => indexes.entriesOf(header)).map((entry) => [entry.field, entry]),
+      )
+      await Promise.all(Array.from(entries.values(), ({ key, field }) => indexes.remove(key, [field], evalScript)))
+      const devices = headers.flatMap(({ device }) => device ?? [])
+      for (const device of devices) slots.add(slotOf(device))
+      await this.#announce(evalScript, slots, subjectsOf(id, devices))
     }
+    await this.#run(keys, slots, run, () => waitsForReplicas)
+    return headers[0]?.device?.user || undefined
   }
 
-  /** Ends a user's oldest sessions if the sign-in that added `newest` took the user over `maxPerUser`. */
-  async enforceMaxPerUser(newest: IndexEntry): Promise<void> {
-    const { settings, userIndex } = this.repository
-    const { user } = newest
-    if (!settings.maxPerUser || !(await userIndex.trim(newest, settings.maxPerUser))) return
-    publishRevoked({ reason: 'maxPerUser', user })
-    await this.#propagate({ user }, userIndex.key(user))
+  /** Resolves with whether the device was still listed. */
+  @traced('session.revoke')
+  async endDevice(device: Device, reason: 'sign-out' | 'revoke'): Promise<boolean> {
+    const { indexes } = this.parts
+    const { key, field } = indexes.entryOf(device)
+    const slots = [slotOf(device)]
+    const { removed, live } = await this.#run([key], slots, async (evalScript) => {
+      const result = await indexes.remove(key, [field], evalScript)
+      await this.#announce(evalScript, slots, subjectsOf(undefined, [device]))
+      return result
+    })
+    // An entry can look expired while its session is valid, since a full Redis does not slide it.
+    const wasListed = reason === 'revoke' ? live > 0 : removed > 0
+    if (wasListed && device.user) publishRevoked({ reason, user: device.user })
+    return wasListed
   }
 
-  async #finishDestroy(id: string, indexEntry: IndexEntry | undefined): Promise<void> {
-    const { records, userIndex } = this.repository
-    if (indexEntry) await userIndex.remove(indexEntry)
-    publishRevoked({ reason: 'destroy', user: indexEntry?.user })
-    await this.#propagate({ id, user: indexEntry?.user }, records.key(id))
+  /** Ends a user's oldest sessions if the sign-in of `newest` took the user over `maxDevices`. */
+  async trim(newest: Device, maxDevices: number): Promise<void> {
+    const { indexes } = this.parts
+    const { key } = indexes.entryOf(newest)
+    const slots = new Set<Slot>()
+    let handles: string[] | undefined
+    const run: Run<void> = async (evalScript) => {
+      if (handles) await indexes.remove(key, handles, evalScript)
+      else handles = await indexes.trim(newest, maxDevices, evalScript)
+      if (handles.length) await this.#announce(evalScript, slots.add(slotOf(newest)), subjectsOf(undefined, [newest]))
+    }
+    await this.#run([key], slots, run, () => slots.size > 0)
+    if (slots.size) publishRevoked({ reason: 'maxPerUser', user: newest.user })
   }
 
-  /** The last step of every logout: it tells the watchers, and with `waitForReplicas` waits for the change to `key`. */
-  async #propagate(subject: Subject | undefined, key: string): Promise<void> {
-    const { logoutLog, redis, settings } = this.repository
-    const replicas = settings.waitForReplicas
-    await Promise.all([subject && logoutLog.append(subject), replicas && redis.waitForReplicas(key, replicas)])
+  /** Ends a group's sessions a page at a time, but for the device `keptHandle`. Resolves with how many it ended. */
+  async endGroup(group: Group, keptHandle: string | undefined, markMs: number): Promise<number> {
+    const { indexes } = this.parts
+    const isUser = group.name === undefined
+    const slots = new Set(isUser ? [slotOf({ user: group.value, handle: '' })] : ALL_SLOTS)
+    const pages: Member[][] = []
+    let isScanned = false
+    return this.#run([indexes.keyOf(group)], slots, async (evalScript, askedAt) => {
+      let count = 0
+      await evalScript(markScript, [this.markKey(group)], [askedAt ?? '', markMs])
+      for (const page of pages) await this.#endMembers(evalScript, group, page)
+      for await (const members of isScanned ? [] : indexes.scan(group, evalScript)) {
+        const page = members.filter(
+          ({ field, createdAt }) => field !== keptHandle && createdAt <= (askedAt ?? createdAt),
+        )
+        pages.push(page)
+        count += await this.#endMembers(evalScript, group, page)
+      }
+      isScanned = true
+      // An index that is missing or new may have been evicted, and processes may still trust sessions that it listed
+      // before. Only an older one is sure to list them all, so that the other users' versions can stay.
+      if (!isUser && pages.some((page) => page.some(({ ageMs }) => ageMs > MAX_SLACK_MS))) {
+        slots.clear()
+        for (const member of pages.flat()) if (slots.size < ALL_SLOTS.length) slots.add(slotOf(deviceOf(group, member)))
+      }
+      // A user's sessions in the old store of a migration are in no index.
+      await this.#announce(evalScript, slots, isUser ? [`user:${group.value}`] : [])
+      return count
+    })
   }
+
+  /**
+   * Whether one of the groups was logged out at or after `time`. A logout reaches a session through an index, so a
+   * session that an index has yet to list must ask this, once it is listed.
+   */
+  async cameAfter(time: number, groups: Group[]): Promise<boolean> {
+    const [first, ...others] = groups.map((group) => this.markKey(group))
+    const marks = first ? await this.redis.mgetText([first, ...others]) : []
+    return marks.some((mark) => mark !== null && Number(mark) >= time)
+  }
+
+  /** Tells watchers of a change that is no logout. Never rejects, since their periodic check finds it too. */
+  tellWatchers(subjects: string[], evalScript?: EvalScript): Promise<void> {
+    return this.log.append(subjects, evalScript).catch(this.redis.report)
+  }
+
+  markKey({ name, value }: Group): string {
+    return name === undefined ? this.redis.key('sx1', value) : this.redis.key('sx1', value, name)
+  }
+
+  /** A device's own entry goes first, so that a second try still finds the devices that the first did not reach. */
+  async #endMembers(evalScript: EvalScript, group: Group, members: Member[]): Promise<number> {
+    const { indexes } = this.parts
+    const devices = members.map((member) => deviceOf(group, member))
+    const handlesByKey = new Map<string, Set<string>>()
+    for (const device of devices)
+      getOrAdd(handlesByKey, indexes.entryOf(device).key, () => new Set()).add(device.handle)
+    const results = await Promise.all(
+      Array.from(handlesByKey, ([key, own]) => indexes.remove(key, [...own], evalScript)),
+    )
+    if (group.name !== undefined) {
+      const fields = members.map(({ field }) => field)
+      await indexes.remove(indexes.keyOf(group), fields, evalScript)
+      await this.tellWatchers(subjectsOf(undefined, devices), evalScript)
+    }
+    return results.reduce((count, { live }) => count + live, 0)
+  }
+
+  /** The last step of a logout, after which no process trusts what it knew of the sessions. */
+  async #announce(evalScript: EvalScript, slots: Iterable<Slot>, subjects: string[]): Promise<void> {
+    await Promise.all([this.parts.versions.delete(slots, evalScript), this.tellWatchers(subjects, evalScript)])
+  }
+
+  /** `keys` are those whose readers must wait for a repeat. `slots` may grow or shrink while the logout runs. */
+  async #run<Result>(
+    keys: Keys,
+    slots: Iterable<Slot>,
+    logout: Run<Result>,
+    waitsForReplicas = () => true,
+  ): Promise<Result> {
+    const { redis, replicas } = this
+    const startedAt = performance.now()
+    const repeat = async (evalScript: EvalScript) => {
+      // The reply's delay makes this a little early, so that no later session is taken for an earlier one.
+      const askedAt = (await evalScript(timeScript, [keys[0]])) - Math.ceil(performance.now() - startedAt) - 1
+      return logout(evalScript, askedAt).finally(() => countLogout(slots))
+    }
+    const result = await redis.runDeletion(
+      keys,
+      (evalScript) => logout(evalScript).finally(() => countLogout(slots)),
+      repeat,
+    )
+    if (!replicas || !waitsForReplicas()) return result
+    const versionKeys = Array.from(slots, (slot) => this.parts.versions.key(slot))
+    for (const key of [...keys, ...(versionKeys.length > 2 ? redis.keyOnEachShard() : versionKeys)])
+      await redis.waitForReplicas(key, replicas)
+    return result
+  }
+}
+
+function deviceOf({ name, value }: Group, { field, detail }: Member): Device {
+  if (name === undefined) return { user: value, handle: field }
+  const [handle = field, ...user] = detail.split('\n')
+  return { user: user.join('\n'), handle }
 }

@@ -1,149 +1,183 @@
+// A record is the Redis string that holds one session. docs/internals/sessions.md describes the format:
+//
+//     createdAt,idle,absolute,b["handle","user",{"indexed":[...],"left":[...]}]
+//     #replaced
+//     {"userId":42}
+import type { EvalScript } from '../../redis/deletions'
 import type { ScopedClient } from '../../redis/scoped-client'
-import { defineBatchScript, defineScript } from '../../redis/script'
+import { defineScript } from '../../redis/script'
 import { KitError } from '../../shared/errors'
-import { isData } from '../data'
-import { parseReplacement } from './replacement'
-import {
-  type CasDeleteResult,
-  type CasResult,
-  casFailure,
-  type IndexEntry,
-  type LoadedSession,
-  type SessionContent,
-  type StoredSession,
-  type WriteKind,
-} from './stored-session'
-import { sameTimeouts, type Timeouts, TTL_AFTER_TOUCH_LUA } from './timeouts'
+import { type Data, decode, isData } from '../data'
+import { sameTimeouts, type Timeouts, TTL_LUA } from './timeouts'
 
-/**
- * A record is the Redis string that holds one session: a header line, and then the data as JSON.
- *
- *     createdAt,idle,absolute,b["handle","user"]
- *     {"userId":42}
- *
- * The two timeouts are blank if they are the app's. The `b` is there only if the cookie may be unsigned, and the index
- * entry only if a user is signed in. The record of a replaced id has its state in that place: see replacement.ts. The
- * scripts take `createdAt` from Redis's clock, and call all that follows it the "tail".
- */
-const HEADER = /^\d+,(\d*),(\d*),(b?)(\[".+",".+"\])?$/s
+/** One sign-in. Its sessions are valid only while the user's index lists the handle. */
+export interface Device {
+  /** Empty for an anonymous session, which has a device only if one of the app's `indexes` lists it. */
+  user: string
+  /** Unlike the session id, it is no secret. */
+  handle: string
+}
 
-export const RECORDS_LUA = `${TTL_AFTER_TOUCH_LUA}
-  -- The TTL of the record if it is touched now, or nil if its header is corrupt.
-  local function recordTtl(record, appIdle, appAbsolute)
-    local createdAt, idle, absolute = string.match(record, '^(%d+),(%d*),(%d*),')
-    if not createdAt then return end
-    return ttlAfterTouch(createdAt, idle == '' and appIdle or idle, absolute == '' and appAbsolute or absolute)
-  end
+/** What an old id holds for a few seconds, in place of a session. */
+export type Marker =
+  /** `regenerate()` has ended the session, and its request has not yet stored the next one. */
+  | { status: 'pending'; successor?: undefined }
+  | { status: 'anonymous'; successor?: undefined }
+  /** A user has signed in. The old data is `'readable'` only if nobody was signed in to it. */
+  | { status: 'readable' | 'closed'; successor: Device }
+
+/** The first line of a record. It changes rarely, so a process that has checked it need not do so on each read. */
+export interface Header {
+  /** On Redis's clock. A write takes 0 for "now". */
+  createdAt: number
+  timeouts: Timeouts
+  /** Whether a cookie without a signature may open the session. True only for one from an app's own Postgres table. */
+  unsigned?: boolean | undefined
+  device?: Device | undefined
+  /** The session's entries in the app's `indexes`. */
+  indexed?: [name: string, value: string, field: string][] | undefined
+  /** After a sign-out: a digest of the user, and the fields that the user left behind. */
+  left?: [user: string, ...fields: string[]] | undefined
+  marker?: Marker | undefined
+}
+
+export interface Content {
+  header: Header
+  /** The encoded data. */
+  text: string
+  /** The latest places at which one object took the place of another, as `path:stamp` with commas between them. */
+  replaced: string
+}
+
+export interface ParsedLine {
+  /** The header as it is stored, with its newline. */
+  line: string
+  header: Header
+}
+
+export interface Stored extends Content, ParsedLine {
+  /** Identifies the stored state. A compare-and-set succeeds only if the revision is still the same. */
+  revision: string
+}
+
+export interface Loaded extends Stored {
+  data: Data
+}
+
+/** `current` is what a compare-and-set found in place of the revision that it expected. */
+export type Swap = { stored: Stored } | { stored?: undefined; current: Loaded | undefined }
+
+export interface WriteOptions {
+  /** `'keep'` leaves the expiry as it is. Without a TTL, the record slides. */
+  ttl?: 'keep' | number | undefined
+  /** Whether to write even if Redis is out of memory, as a sign-out must. */
+  isForced?: boolean
+}
+
+/** Which record `end` may delete, and what it leaves. */
+export interface EndOptions {
+  /** Spares a session that began after this time. */
+  createdBy?: number | undefined
+  sparesMarker?: boolean
+  /** The header to leave in the session's place. The data stays under it only if the session's header is `keepsDataOf`. */
+  leaves?: Header | undefined
+  keepsDataOf?: string | undefined
+}
+
+/** Revisions that stand for a missing record, and for any. */
+export const NO_RECORD = '-'
+export const ANY_RECORD = '*'
+
+/** A `!` marks a key that is only reserved, as for a session that is being moved here. Readers find nothing there. */
+const LINE = /^(\d+),(\d*),(\d*),(?:(!)|(b?)(\[.+\])?)\n$/s
+/** A marker stands in the place of the handle, as in `~readable:Zk3vQ8xW1mPa`. No real handle starts with `~`. */
+const MARKER = /^~(?:(pending|anonymous)|(readable|closed):(.+))$/
+
+const setup = `${TTL_LUA}
   -- A key of another type gives '', which the caller treats as a corrupt record.
   local function getRecord(key)
     local reply = redis.pcall('GET', key)
     if type(reply) ~= 'table' then return reply end
     return string.find(reply.err, 'WRONGTYPE') and '' or error(reply)
   end`
-const setup = RECORDS_LUA
 
 /**
- * KEYS of a call: the session.
- * ARGV of a call: the app's idle timeout, its absolute timeout, 1 to touch the session or else 0.
- * Returns the record, or nil if there is none or it has expired. A key of another type gives ''.
+ * KEYS: the record. ARGV: the app's idle and absolute timeouts, 1 to slide the session or else 0.
+ * Returns the record, or nil if there is none or it has expired. A Redis that refuses writes slides nothing.
  */
-const readScript = defineBatchScript<string | null>(
-  `${RECORDS_LUA}
-  local KEYS, ARGV, replies, callsDone = KEYS, ARGV, {}, 0
-  -- Each series of calls takes six places in ARGV: its three counts, and the three arguments.
-  for first = 1, #ARGV, 6 do
-    local lastCall = callsDone + tonumber(ARGV[first])
-    local appIdle, appAbsolute, touch = ARGV[first + 3], ARGV[first + 4], ARGV[first + 5] == '1'
-    local appIdleMs = tonumber(appIdle)
-    for call = callsDone + 1, lastCall do
-      -- Most sessions get the app's idle timeout as their TTL, so GETEX is usually the only command.
-      local key, record = KEYS[call], nil
-      if touch then record = redis.pcall('GETEX', key, 'PX', appIdle) else record = redis.pcall('GET', key) end
-      if type(record) == 'table' then
-        if string.find(record.err, 'WRONGTYPE') then record = '' end
-      elseif record and not (appAbsolute == '0' and string.find(record, '^%d+,,,')) then
-        -- The session has timeouts of its own or an absolute one, so its TTL may need correcting, or may have run out.
-        local ttl = recordTtl(record, appIdleMs, appAbsolute)
-        if ttl and (ttl <= 0 or (touch and ttl ~= appIdleMs)) then
-          local reply = redis.pcall('PEXPIRE', key, int(ttl))
-          record = type(reply) == 'table' and reply or ttl > 0 and record
-        end
-      end
-      replies[call] = record
-    end
-    callsDone = lastCall
+const readScript = defineScript<string | null>(
+  `local key, appIdle, appAbsolute, slides = KEYS[1], ARGV[1], ARGV[2], ARGV[3] == '1'
+  ARGV.appTtl = ARGV.appTtl or int(withSlack(tonumber(appIdle)))
+  -- Most sessions have the app's timeouts, so GETEX is usually the only command.
+  local record = slides and redis.pcall('GETEX', key, 'PX', ARGV.appTtl)
+  if not slides or type(record) == 'table' then record = getRecord(key) end
+  if not record or (appAbsolute == '0' and string.find(record, '^%d+,,,')) then return record end
+  local ttl = ttlOf(record, appIdle, appAbsolute)
+  if ttl and (ttl <= 0 or (slides and ttl ~= tonumber(ARGV.appTtl))) then redis.pcall('PEXPIRE', key, int(ttl)) end
+  return (not ttl or ttl > 0) and record`,
+  { setup, idempotent: true },
+)
+
+/**
+ * KEYS: the record.
+ * ARGV: the expected revision, the new record, its TTL or 'keep' or '', 1 to force the write, the app's two timeouts.
+ * Returns the creation time that it gave the record, or 0. If it did not write, returns the record that it found, or nil.
+ */
+const writeScript = defineScript<number | string | null>(
+  `local key, expected, record, ttl = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
+  if expected ~= '${ANY_RECORD}' then
+    local current = getRecord(key)
+    if (current or '${NO_RECORD}') ~= expected then return current end
   end
-  return replies`,
-  { idempotent: true },
-)
-
-/**
- * KEYS: the session.
- * ARGV: the app's idle timeout, its absolute timeout, the record's tail, the TTL of a migrated session or else ''.
- * Returns the creation time.
- */
-const createScript = defineScript<number>(
-  `local key, appIdle, appAbsolute, tail, migratedTtl = KEYS[1], ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
-  local record = int(now()) .. tail
-  local ttl = migratedTtl or recordTtl(record, appIdle, appAbsolute)
-  local alreadyMigrated = migratedTtl and redis.call('EXISTS', key) == 1
-  if ttl > 0 and not alreadyMigrated then redis.call('SET', key, record, 'PX', int(ttl)) end
-  return now()`,
-  { setup },
-)
-
-/**
- * KEYS: the session.
- * ARGV: the expected record, the new record, a WriteKind, the new record's idle timeout, its absolute timeout.
- * Returns the new creation time for a sign-in, and 0 for another write. If it did not write, returns the record that it
- * found, or nil.
- */
-const replaceScript = defineScript<number | string | null>(
-  `local key, expected, record, kind, idle, absolute = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
-  local current = getRecord(key)
-  if current ~= expected then return current end
-  -- The usual write needs no arithmetic.
-  if kind == 'update' and absolute == '0' and idle ~= '0' then
-    redis.call('SET', key, record, 'PX', idle)
+  if ttl == 'keep' then
+    redis.call('SET', key, record, 'KEEPTTL')
     return 0
   end
-  if kind == 'sign-in' then record = int(now()) .. string.match(record, ',.*') end
-  local ttl = recordTtl(record, idle, absolute)
-  if kind == 'passive' then ttl = math.min(ttl, redis.call('PTTL', key)) end
-  -- PEXPIRE deletes a session that has no time left. After it, a full Redis accepts the write of a sign-out.
-  if ttl <= 0 or kind == 'sign-out' then redis.call('PEXPIRE', key, int(ttl)) end
-  if ttl > 0 then redis.call('SET', key, record, 'PX', ttl == tonumber(idle) and idle or int(ttl)) end
-  return kind == 'sign-in' and now() or 0`,
+  local isNew = string.sub(record, 1, 2) == '0,'
+  if isNew then record = int(now()) .. string.sub(record, 2) end
+  ttl = ttlOf(record, ARGV[5], ARGV[6], tonumber(ttl))
+  -- PEXPIRE deletes a session that has no time left. After it, a full Redis accepts the write.
+  if ttl <= 0 or ARGV[4] == '1' then redis.call('PEXPIRE', key, int(ttl)) end
+  if ttl > 0 then redis.call('SET', key, record, 'PX', int(ttl)) end
+  return isNew and now() or 0`,
   { setup, distinct: 2 },
 )
 
 /**
- * KEYS: the session.
- * ARGV: the expected record, the TTL to give it.
+ * KEYS: the record. ARGV: the expected revision, the TTL to give it.
  * Returns 1 if it set the TTL. Otherwise returns the record that it found, or nil.
  */
 const expireScript = defineScript<1 | string | null>(
-  `local key, expected, ttl = KEYS[1], ARGV[1], ARGV[2]
-  local current = getRecord(key)
-  if current ~= expected then return current end
-  return redis.call('PEXPIRE', key, ttl)`,
+  `local current = getRecord(KEYS[1])
+  if current ~= ARGV[1] then return current end
+  return redis.call('PEXPIRE', KEYS[1], ARGV[2])`,
   { setup },
 )
 
 /**
- * KEYS: the session.
- * ARGV: none.
- * Returns the record that it deleted, or nil.
+ * KEYS: the record. ARGV: the EndOptions in their order, with '' for one that is missing.
+ * Returns the header of the record that it ended, or nil.
  */
-const deleteScript = defineScript<string | null>(
-  `local key = KEYS[1]
+const endScript = defineScript<string | null>(
+  `local key, createdBy, sparesMarker, leaves, keepsDataOf = KEYS[1], unpack(ARGV)
   local record = getRecord(key)
-  redis.call('UNLINK', key)
-  return record`,
+  if not record or (sparesMarker == '1' and string.find(record, '^%d+,%d*,%d*,b?%["~')) then return false end
+  if createdBy ~= '' and tonumber(string.match(record, '^%d+') or '0') > tonumber(createdBy) then return false end
+  local line = string.match(record, '^[^\\n]*\\n') or ''
+  if leaves == '' then
+    redis.call('UNLINK', key)
+    return line
+  end
+  local marker = int(now()) .. string.sub(leaves, 2) .. (line == keepsDataOf and string.sub(record, #line + 1) or '{}')
+  local ttl = int(ttlOf(marker))
+  -- After PEXPIRE, a full Redis accepts the write.
+  redis.call('PEXPIRE', key, ttl)
+  redis.call('SET', key, marker, 'PX', ttl)
+  return line`,
   { setup },
 )
 
-/** Reads and writes the session records in Redis. A record's revision is its whole text. */
+/** Reads and writes records. The revision of one is its whole text. */
 export class Records {
   constructor(
     private readonly redis: ScopedClient,
@@ -154,86 +188,121 @@ export class Records {
     return this.redis.key('s1', id)
   }
 
-  async read(id: string, touch: boolean): Promise<LoadedSession | undefined> {
+  read(id: string, slides: boolean, likely?: ParsedLine): Promise<Loaded | undefined> {
     const { idle, absolute } = this.appTimeouts
-    const record = await this.redis.evalScript(readScript, [this.key(id)], [idle, absolute, touch ? 1 : 0])
-    return this.#parseOrDelete(id, record)
+    return this.redis
+      .evalScript(readScript, [this.key(id)], [idle, absolute, slides ? 1 : 0])
+      .then((record) => (record && likely && parseAs(record, likely)) || this.#parse(id, record))
   }
 
-  /** A session from the legacy store brings its remaining `migratedTtlMs`, and never overwrites an existing record. */
-  async create(id: string, content: SessionContent, migratedTtlMs?: number): Promise<StoredSession> {
-    const { idle, absolute } = this.appTimeouts
-    const tail = this.formatTail(content)
-    const createdAt = await this.redis.evalScript(
-      createScript,
-      [this.key(id)],
-      [idle, absolute, tail, migratedTtlMs ?? ''],
-    )
-    return { ...content, revision: createdAt + tail }
-  }
-
-  async replaceIfUnchanged(
+  /** Writes only if the revision is the `expected` one. `line` spares formatting a header that has not changed. */
+  async write(
     id: string,
-    expected: StoredSession,
-    content: SessionContent,
-    kind: WriteKind,
-  ): Promise<CasResult> {
-    const { idle, absolute } = content.timeouts
-    const tail = this.formatTail(content)
-    const record = expected.revision.slice(0, expected.revision.indexOf(',')) + tail
-    const args = [expected.revision, record, kind, idle, absolute]
-    const reply = await this.redis.evalScript(replaceScript, [this.key(id)], args)
-    if (typeof reply !== 'number') return casFailure(this.#parseOrDelete(id, reply))
-    return { status: 'done', stored: { ...content, revision: reply ? reply + tail : record } }
+    expected: string,
+    content: Content,
+    options: WriteOptions = {},
+    line?: string,
+  ): Promise<Swap> {
+    const { text, replaced } = content
+    let { header } = content
+    line ??= this.#format(header)
+    const body = replaced ? `#${replaced}\n${text}` : text
+    const reply = await this.#write(id, expected, line + body, options)
+    if (typeof reply !== 'number') return { current: this.#parse(id, reply) }
+    if (reply) [header, line] = [{ ...header, createdAt: reply }, reply + line.slice(1)]
+    return { stored: { header, text, replaced, line, revision: line + body } }
   }
 
-  /** A `ttlMs` of 0 deletes the record at once. */
-  async expireIfUnchanged(id: string, expected: StoredSession, ttlMs: number): Promise<CasDeleteResult> {
-    const reply = await this.redis.evalScript(expireScript, [this.key(id)], [expected.revision, ttlMs])
-    return reply === 1 ? { status: 'done' } : casFailure(this.#parseOrDelete(id, reply))
+  /**
+   * Reserves the key of a missing record, and resolves with the revision that a write has to expect. Without one,
+   * `current` is the record, or undefined if the key is reserved already. Whatever ends the session ends a reservation.
+   */
+  async reserve(
+    id: string,
+    token: string,
+    ttlMs: number,
+  ): Promise<{ revision?: string; current?: Loaded | undefined }> {
+    const tail = `,${ttlMs},${ttlMs},!\n${token}`
+    const reply = await this.#write(id, NO_RECORD, `0${tail}`, { isForced: true })
+    return typeof reply === 'number' ? { revision: reply + tail } : { current: this.#parse(id, reply) }
   }
 
-  /** Resolves with the index entry that the deleted record named, if any. */
-  async delete(id: string): Promise<IndexEntry | undefined> {
-    const record = await this.redis.evalScript(deleteScript, [this.key(id)])
-    return record ? this.parse(record)?.indexEntry : undefined
+  /** Resolves with whether the revision was the `expected` one. A `ttlMs` of 0 deletes the record at once. */
+  async expire(id: string, expected: string, ttlMs: number): Promise<boolean> {
+    return (await this.redis.evalScript(expireScript, [this.key(id)], [expected, ttlMs])) === 1
   }
 
-  formatTail({ json, indexEntry, timeouts, unsigned }: SessionContent): string {
-    const timeoutFields = sameTimeouts(timeouts, this.appTimeouts) ? ',' : `${timeouts.idle},${timeouts.absolute}`
-    const entryField = indexEntry ? JSON.stringify([indexEntry.handle, indexEntry.user]) : ''
-    return `,${timeoutFields},${unsigned ? 'b' : ''}${entryField}\n${json}`
+  /** Resolves with the header of the record that it ended. */
+  async end(evalScript: EvalScript, id: string, options: EndOptions): Promise<Header | undefined> {
+    const { createdBy = '', sparesMarker, leaves, keepsDataOf = '-' } = options
+    const args = [createdBy, sparesMarker ? 1 : 0, leaves ? this.#format(leaves) : '', keepsDataOf]
+    return this.parseHeader((await evalScript(endScript, [this.key(id)], args)) ?? '')
   }
 
-  /** A corrupt record is reported and deleted, so that its visitor can start a new session. */
-  #parseOrDelete(id: string, record: string | null): LoadedSession | undefined {
-    if (record === null) return undefined
-    const session = this.parse(record)
-    if (session) return session
-    this.redis.report(new KitError('ERK_CORRUPT_SESSION', 'A stored session could not be read, so it was ended'))
-    this.delete(id).catch(this.redis.report)
-    return undefined
-  }
-
-  /** Returns undefined if the record is corrupt. */
-  parse(record: string): LoadedSession | undefined {
-    const newline = record.indexOf('\n')
-    const header = HEADER.exec(record.slice(0, newline))
-    if (!header) return undefined
-    const { 1: idle, 2: absolute, 3: flag, 4: entryField } = header
-    const json = record.slice(newline + 1)
+  /** Returns undefined for a reserved key, and for a corrupt line. */
+  parseHeader(line: string): Header | undefined {
+    const [, createdAt, idle, absolute, isReserved, flag, list] = LINE.exec(line) ?? []
+    if (!createdAt || isReserved) return undefined
     const timeouts = idle ? { idle: Number(idle), absolute: Number(absolute) } : this.appTimeouts
     try {
-      const data: unknown = JSON.parse(json)
-      const pair: [string, string] | undefined = entryField ? JSON.parse(entryField) : undefined
-      const entry = pair && { handle: pair[0], user: pair[1] }
-      const replacement = entry && parseReplacement(entry, timeouts)
-      const indexEntry = replacement ? undefined : entry
-      if (!isData(data)) return undefined
-      return { json, data, indexEntry, timeouts, unsigned: flag === 'b', revision: record, replacement }
+      const [handle = '', user = '', more]: [string?, string?, Header?] = list ? JSON.parse(list) : []
+      const marker = parseMarker(handle, user)
+      const device = handle && !marker ? { user, handle } : undefined
+      const [indexed, left] = [more?.indexed, more?.left]
+      return { createdAt: Number(createdAt), timeouts, unsigned: flag === 'b', device, indexed, left, marker }
     } catch {
-      // The error is dropped because JSON.parse quotes its input, and session data must not reach a log.
       return undefined
     }
   }
+
+  #write(id: string, expected: string, record: string, { ttl, isForced }: WriteOptions) {
+    const { idle, absolute } = this.appTimeouts
+    const args = [expected, record, ttl ?? '', isForced ? 1 : 0, idle, absolute]
+    return this.redis.evalScript(writeScript, [this.key(id)], args)
+  }
+
+  #format({ createdAt, timeouts, unsigned, device, indexed, left, marker }: Header): string {
+    const timeoutFields =
+      sameTimeouts(timeouts, this.appTimeouts) && !marker ? ',' : `${timeouts.idle},${timeouts.absolute}`
+    const { handle = '', user = '' } = marker ? formatMarker(marker) : (device ?? {})
+    const list = indexed || left ? [handle, user, { indexed, left }] : handle && [handle, user]
+    return `${createdAt},${timeoutFields},${unsigned ? 'b' : ''}${list && JSON.stringify(list)}\n`
+  }
+
+  /** A corrupt record is reported and deleted, so that its visitor can start a new session. */
+  #parse(id: string, record: string | null): Loaded | undefined {
+    if (record === null) return undefined
+    const line = record.slice(0, record.indexOf('\n') + 1)
+    const header = this.parseHeader(line)
+    const loaded = header && parseAs(record, { line, header })
+    if (loaded || line.endsWith(',!\n')) return loaded
+    this.redis.report(new KitError('ERK_CORRUPT_SESSION', 'A stored session could not be read, so it was ended'))
+    this.expire(id, record, 0).catch(this.redis.report)
+    return undefined
+  }
+}
+
+/** Returns undefined if the record has another header, or is corrupt. */
+export function parseAs(record: string, { line, header }: ParsedLine): Loaded | undefined {
+  if (!record.startsWith(line)) return undefined
+  const textStart = record[line.length] === '#' ? record.indexOf('\n', line.length) + 1 : line.length
+  const replaced = record.slice(line.length + 1, textStart - 1)
+  const text = record.slice(textStart)
+  try {
+    const data = decode(text)
+    return isData(data) ? { header, text, replaced, line, revision: record, data } : undefined
+  } catch {
+    // The error is dropped because JSON.parse quotes its input, and session data must not reach a log.
+    return undefined
+  }
+}
+
+function parseMarker(handle: string, user: string): Marker | undefined {
+  const [, status, access, successor] = MARKER.exec(handle) ?? []
+  if (successor) return { status: access as 'readable' | 'closed', successor: { user, handle: successor } }
+  return status ? { status: status as 'pending' | 'anonymous' } : undefined
+}
+
+function formatMarker({ status, successor }: Marker): Device {
+  return { handle: successor ? `~${status}:${successor.handle}` : `~${status}`, user: successor?.user ?? '-' }
 }

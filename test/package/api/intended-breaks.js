@@ -1,6 +1,9 @@
 // What the API check may find, because users gain by it. Each entry is a pattern for the findings, and words from the
 // passage of CHANGELOG.md that gives the upgrade step.
 module.exports = [
+  [/logoutAll\(\) may now be number/, '`logoutAll` resolves with the'],
+  // The cookie is made secure, where it was warned of.
+  [/ErrorCode no longer accepts "ERK_INSECURE_COOKIE"/, '`ERK_INSECURE_COOKIE` is gone'],
   // A handler that calls the keyGenerator of its options sees the wider type.
   [/keyGenerator\(\) may now be/, 'A key may be any'],
   // Neither is a mistake any more.

@@ -1,0 +1,28 @@
+// A stamp tells the requests in flight that the object at a path is no longer the one that they loaded. A record keeps its
+// latest stamps as one text: `path:random`, with commas between them.
+import { randomBytes } from 'node:crypto'
+import type { Path } from './data'
+
+const MAX_STAMPS = 16
+
+export function stamp(paths: Path[]): string {
+  const suffix = paths.length ? `:${randomBytes(3).toString('base64url')}` : ''
+  return paths.map((path) => path + suffix).join()
+}
+
+export function addStamps(replaced: string, stamps: string): string {
+  if (!stamps) return replaced
+  const byPath = new Map<number, string>()
+  for (const entry of replaced ? `${replaced},${stamps}`.split(',') : stamps.split(',')) {
+    byPath.delete(Number.parseInt(entry, 10))
+    byPath.set(Number.parseInt(entry, 10), entry)
+  }
+  return [...byPath.values()].slice(-MAX_STAMPS).join()
+}
+
+export function pathsStampedSince(before: string, after: string): Set<Path> {
+  const known = before.split(',')
+  return new Set(
+    after.split(',').flatMap((entry) => (entry && !known.includes(entry) ? Number.parseInt(entry, 10) : [])),
+  )
+}
