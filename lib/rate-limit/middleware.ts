@@ -90,10 +90,12 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   /** Sets `req.rateLimit`. A dry run leaves that of a live limiter. */
   function showDecision(req: Request, res: Response, decision: Decision): RateLimitInfo {
     let reservation = decision.allowed && holdsResponse ? reserve(req, res, decision) : undefined
-    const info = new RequestInfo(decision, (costs) => {
+    const settle = (costs: unknown) => {
       reservation ??= reserve(req, res, decision)
       return reservation.settle(costs)
-    })
+    }
+    const { name } = decision.tightest.quota.policy
+    const info = name ? Object.assign(new RequestInfo(decision, settle), { name }) : new UnnamedInfo(decision, settle)
     // Reflect.set would need no cast, but V8 runs it much more slowly than an assignment.
     const properties = req as unknown as Record<string, unknown>
     if (!dryRun || properties[requestPropertyName] === undefined) properties[requestPropertyName] = info
@@ -123,30 +125,36 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   })
 }
 
-/** `req.rateLimit`. */
-class RequestInfo implements RateLimitInfo {
+/** `req.rateLimit`, but for its name. */
+class RequestInfo {
   readonly limit: number
   readonly used: number
   readonly remaining: number
   readonly resetTime: Date
   readonly key: string
-  readonly #plan: Plan
 
   constructor(
     { allowed, tightest }: Decision,
     readonly settle: RateLimitInfo['settle'],
   ) {
-    const { policy, plan, cost, clientKey } = tightest.quota
+    const { plan, cost, clientKey } = tightest.quota
     this.limit = plan.capacity
     this.used = unavailableUnits(tightest) + (allowed ? 0 : cost)
     this.remaining = remainingUnits(tightest)
     this.resetTime = new Date(Date.now() + timeUntilReset(tightest))
     this.key = clientKey
-    this.#plan = plan
-    if (policy.name) Object.defineProperty(this, 'name', { value: policy.name, enumerable: true })
+  }
+}
+
+/** The name of a limit that has none is made only if it is read, and stays out of JSON. */
+class UnnamedInfo extends RequestInfo {
+  readonly #plan: Plan
+
+  constructor(decision: Decision, settle: RateLimitInfo['settle']) {
+    super(decision, settle)
+    this.#plan = decision.tightest.quota.plan
   }
 
-  /** The name of a limit that has none. It is made only if it is read, and stays out of JSON. */
   get name(): string {
     return describePlan(this.#plan)
   }

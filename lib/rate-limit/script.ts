@@ -6,7 +6,7 @@ import { defineScript } from '../redis/script'
 import { algorithms } from './algorithms'
 import { arithmeticLua } from './algorithms/algorithm'
 import { isLimited, type Quota } from './quota'
-import { sectionsLua } from './sections'
+import { sectionsLua, valuesLua } from './sections'
 
 /** How a call ended. With `wrongPeriod` and `noCount`, it has changed nothing. */
 export const STATUS = { ok: 0, corrupt: 1, wrongPeriod: 2, noCount: 3 }
@@ -35,11 +35,11 @@ const movingEnds = Object.values(algorithms)
   .flatMap(({ code, isEndMoving }) => (isEndMoving ? `code == '${code}'` : []))
   .join(' or ')
 
-/** The Lua that starts each script: how to find, read and write one quota's sections. */
-export const setup = `
+/** The Lua that starts each script. */
+const startLua = `
   local now, find, sub, pack, unpackAt = now(), string.find, string.sub, struct.pack, struct.unpack
   ${arithmeticLua}
-  ${sectionsLua}
+  ${valuesLua}
 
   -- Returns an algorithm's functions.
   local function createCounter(code, limit, window, endsAt)
@@ -69,7 +69,10 @@ export const setup = `
     end
     ARGV.quotas = quotas
     return quotas
-  end
+  end`
+
+/** The Lua that finds, reads and writes a quota's sections. */
+const quotaLua = `${sectionsLua}
 
   -- A section is also a quota's if its limit is gone from the limiter, unless both limits have names. So counts and
   -- blocks stay when a limit gains a name or loses it, or has none and is changed.
@@ -184,6 +187,55 @@ export const setup = `
     return used > 0 and quota.timeUntil((capacity > 0 and capacity < used and capacity or used) - 1) or 0
   end`
 
+export const setup = startLua + quotaLua
+
+/** Defining all these functions costs as much as a few checks, so it is put off until a call of the batch needs them. */
+const checkSetup = `${startLua}
+  local check
+  local function defineCheck() ${quotaLua}
+  return function(KEYS, mode, quotas)
+    isCorrupt = false
+    local charges = mode == 'consume'
+    for index = 1, #quotas do
+      local quota = load(quotas, index, KEYS[quotas[index].keyNumber])
+      if quota.mustExist and not quota.storedLabel and mayHaveOldKeys(quotas, KEYS) then return pack('<dB', now, ${STATUS.noCount}) end
+      local room, waitMs = quota.capacity - quota.cost, 0
+      if room < 0 then waitMs = math.huge elseif quota.used > room then waitMs = math.max(1, quota.timeUntil(room)) end
+      quota.waitMs, charges = waitMs, charges and waitMs == 0 and quota.blockedMs == 0
+    end
+
+    -- A full Redis refuses a script's first write or none, so after a refusal no quota has been charged. Writes in place
+    -- come first, because the others move the sections.
+    for index = 1, #quotas do
+      local quota = quotas[index]
+      quota.isCharged = charges and quota.cost > 0
+      if quota.isCharged then
+        quota.consume(quota.cost)
+        quota.used, quota.isSaved = quota.used + quota.cost, saveInPlace(quota)
+      end
+    end
+
+    local reply = pack('<d', now)
+    for index = 1, #quotas do
+      local quota = quotas[index]
+      local waitMs, blockedMs = quota.waitMs, quota.blockedMs
+      if quota.isCharged then
+        if not quota.isSaved then save(quota) end
+      elseif mode ~= 'peek' then
+        -- The verdict stands even if Redis refuses to store the client's terms or its block.
+        if quota.keepMs > 0 and not (quota.isCurrent and quota.expiresAt > now) then
+          local state = quota.stateAt and sub(quota.value, quota.stateAt, quota.stateAt + quota.size - 1) or ''
+          pcall(rewrite, quota, math.max(quota.expiresAt or 0, now + quota.keepMs), state)
+        end
+        local startsBlock = quota.blockFor > 0 and blockedMs == 0 and waitMs > 0 and waitMs < math.huge
+        if startsBlock and pcall(block, quota, quota.key, quota.blockFor) then blockedMs = quota.blockFor end
+      end
+      reply = reply .. pack('<dddd', quota.used, timeUntilRefill(quota), math.max(waitMs, blockedMs), blockedMs)
+    end
+    return isCorrupt and reply .. string.char(${STATUS.corrupt}) or reply
+  end
+  end`
+
 /**
  * Checks the quotas. Its first argument is the mode: 'peek' writes nothing; 'consume' charges all the quotas, or none if
  * any has no room; 'probe' does all that 'consume' does but charge. Returns `REPLY`.
@@ -192,65 +244,32 @@ const checkLua = `
   local mode, quotas = ARGV[1], ARGV.quotas or parseQuotas(ARGV)
   if quotas.isWrongPeriod then return pack('<dB', now, ${STATUS.wrongPeriod}) end
 
-  -- Nearly every call charges one count that is alone in its key and has room. That needs none of the bookkeeping below.
-  local only, key = not quotas[2] and quotas[1], KEYS[1]
-  local value = only and mode == 'consume' and only.cost > 0 and values[key]
-  if value and find(value, only.label, 1, true) == 1 and #value > #only.label + 10 then
-    local expiresAt, size, stateAt = unpackAt('<dH', value, #only.label + 1)
-    local used = size == TO_THE_END and only.read(value, stateAt, #value + 1 - stateAt)
-    if used and used > 0 and used + only.cost <= only.capacity then
-      only.consume(only.cost)
-      local endsAt, bytes, offset = only.encode(false)
-      if endsAt + only.keepMs <= expiresAt then
+  -- Nearly every call charges one count that is alone in its key and has room, which needs no search and no bookkeeping.
+  local quota, key = quotas[1], KEYS[1]
+  local value, label, cost = values[key], quota.label, quota.cost
+  if value and not quotas[2] and mode == 'consume' and cost > 0 and #value > #label + 10 and find(value, label, 1, true) == 1 then
+    local expiresAt, size, stateAt = unpackAt('<dH', value, #label + 1)
+    local used = size == TO_THE_END and quota.read(value, stateAt, #value + 1 - stateAt)
+    if used and used + cost <= quota.capacity then
+      quota.consume(cost)
+      local endsAt, bytes, offset = quota.encode(false)
+      if used > 0 and endsAt + quota.keepMs <= expiresAt then
         redis.call('SETRANGE', key, toText(stateAt - 1 + offset), bytes)
-        values[key], used = nil, used + only.cost
-        return pack('<ddd', now, used, only.timeUntil(used - 1))
+        values[key] = nil
+      else
+        if offset > 0 then endsAt, bytes = quota.encode(true) end
+        expiresAt = endsAt + quota.keepMs + quota.spareMs
+        put(key, formatSection(label, expiresAt, bytes, true), expiresAt)
       end
+      return pack('<ddd', now, used + cost, quota.timeUntil(used + cost - 1))
     end
   end
 
-  isCorrupt = false
-  local charges = mode == 'consume'
-  for index = 1, #quotas do
-    local quota = load(quotas, index, KEYS[quotas[index].keyNumber])
-    if quota.mustExist and not quota.storedLabel and mayHaveOldKeys(quotas, KEYS) then return pack('<dB', now, ${STATUS.noCount}) end
-    local room, waitMs = quota.capacity - quota.cost, 0
-    if room < 0 then waitMs = math.huge elseif quota.used > room then waitMs = math.max(1, quota.timeUntil(room)) end
-    quota.waitMs, charges = waitMs, charges and waitMs == 0 and quota.blockedMs == 0
-  end
+  check = check or defineCheck()
+  return check(KEYS, mode, quotas)`
 
-  -- A full Redis refuses a script's first write or none, so after a refusal no quota has been charged. Writes in place
-  -- come first, because the others move the sections.
-  for index = 1, #quotas do
-    local quota = quotas[index]
-    quota.isCharged = charges and quota.cost > 0
-    if quota.isCharged then
-      quota.consume(quota.cost)
-      quota.used, quota.isSaved = quota.used + quota.cost, saveInPlace(quota)
-    end
-  end
-
-  local reply = pack('<d', now)
-  for index = 1, #quotas do
-    local quota = quotas[index]
-    local waitMs, blockedMs = quota.waitMs, quota.blockedMs
-    if quota.isCharged then
-      if not quota.isSaved then save(quota) end
-    elseif mode ~= 'peek' then
-      -- The verdict stands even if Redis refuses to store the client's terms or its block.
-      if quota.keepMs > 0 and not (quota.isCurrent and quota.expiresAt > now) then
-        local state = quota.stateAt and sub(quota.value, quota.stateAt, quota.stateAt + quota.size - 1) or ''
-        pcall(rewrite, quota, math.max(quota.expiresAt or 0, now + quota.keepMs), state)
-      end
-      local startsBlock = quota.blockFor > 0 and blockedMs == 0 and waitMs > 0 and waitMs < math.huge
-      if startsBlock and pcall(block, quota, quota.key, quota.blockFor) then blockedMs = quota.blockFor end
-    end
-    reply = reply .. pack('<dddd', quota.used, timeUntilRefill(quota), math.max(waitMs, blockedMs), blockedMs)
-  end
-  return isCorrupt and reply .. string.char(${STATUS.corrupt}) or reply`
-
-export const checkScript = defineScript<Buffer>(checkLua, { setup, binary: true })
-export const peekScript = defineScript<Buffer>(checkLua, { setup, binary: true, idempotent: true })
+export const checkScript = defineScript<Buffer>(checkLua, { setup: checkSetup, binary: true })
+export const peekScript = defineScript<Buffer>(checkLua, { setup: checkSetup, binary: true, idempotent: true })
 
 /**
  * Charges one quota whether or not it has room. With a negative cost, takes back that much of a charge that still counts.

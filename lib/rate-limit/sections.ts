@@ -38,12 +38,14 @@ export function parseLabel(label: string): Label {
   return { id, counter, terms, client: JSON.parse(`"${client}"`) }
 }
 
-/** The Lua that reads and writes sections. It uses `MAX_TIME`. */
-export const sectionsLua = `
+/** The Lua that a write to a key with one section needs. It uses `MAX_TIME`. */
+export const valuesLua = `
   -- Values by key: false if there is none, and nil once a write in place has outdated it.
   local values = readKeys()
   -- Whether the present call has met something that it could not read.
   local isCorrupt
+
+  local TO_THE_END = 65535
 
   -- Most calls of a batch need the same few numbers as text.
   local texts = {}
@@ -51,11 +53,6 @@ export const sectionsLua = `
     local text = texts[number] or int(number)
     texts[number] = text
     return text
-  end
-
-  local function get(key)
-    if values[key] == nil then values[key] = redis.call('MGET', key)[1] end
-    return values[key] or ''
   end
 
   local function put(key, value, expiresAt)
@@ -69,10 +66,15 @@ export const sectionsLua = `
     values[key] = value
   end
 
-  local TO_THE_END = 65535
-
   local function formatSection(label, expiresAt, state, isLast)
     return label .. pack('<dH', expiresAt, isLast and TO_THE_END or #state) .. state
+  end`
+
+/** The Lua that reads and writes any row of sections. It follows `valuesLua`. */
+export const sectionsLua = `
+  local function get(key)
+    if values[key] == nil then values[key] = redis.call('MGET', key)[1] end
+    return values[key] or ''
   end
 
   -- Returns a section's expiry and the position and size of its state, or nothing if the value ends too soon.

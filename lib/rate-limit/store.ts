@@ -6,7 +6,15 @@ import { KitError } from '../shared/errors'
 import { getOrAdd } from '../shared/maps'
 import type { EarlierCounts } from '../upgrade/rate-limits'
 import type { Plan, Policy } from './policy'
-import { type CheckMode, isAllowed, isLimited, type Quota, type QuotaState, remainingUnits } from './quota'
+import {
+  type CheckMode,
+  isAllowed,
+  isLimited,
+  type Quota,
+  type QuotaState,
+  type Receipt,
+  remainingUnits,
+} from './quota'
 import {
   adjustScript,
   appendQuota,
@@ -52,8 +60,10 @@ export class Store {
   check(quotas: Quota[], mode: CheckMode): Promise<QuotaState[]> {
     const { key } = quotas[0] as Quota
     const hasOneKey = quotas.length === 1 || quotas.every((quota) => quota.key === key)
-    const oldKeys = this.earlier.listKeysToTry(quotas)
-    return hasOneKey && !oldKeys ? this.#checkAtOnce([key], quotas, mode) : this.#checkKeys(quotas, mode, oldKeys)
+    const mayCarry = quotas.some(this.earlier.mayHold)
+    const oldKeys = mayCarry ? this.earlier.listKeysToTry(quotas) : undefined
+    if (hasOneKey && !oldKeys) return this.#checkAtOnce([key], quotas, mode, mayCarry)
+    return this.#checkKeys(quotas, mode, oldKeys)
   }
 
   /** Reads the quotas, key by key. Without `mayCarry`, it does not look for what an earlier version stored. */
@@ -66,7 +76,7 @@ export class Store {
   async adjust(quota: Quota, units: number, chargedAt: number): Promise<QuotaState> {
     const reply = await this.#call(adjustScript, [quota.key], chargedAt, [{ ...quota, cost: units }])
     if (!this.#isAnswered(reply, [quota])) return this.adjust(quota, units, chargedAt)
-    return readState(reply, 0, quota, true)
+    return readStates(reply, [quota], true)[0] as QuotaState
   }
 
   async block(quotas: Quota[], blockedMs: number): Promise<void> {
@@ -90,8 +100,7 @@ export class Store {
       if (readStatus(reply) === STATUS.noCount)
         return this.earlier.carryOver(quotas).then(() => this.#checkAtOnce(keys, quotas, mode, false))
       if (!this.#isAnswered(reply, quotas)) return this.#checkAtOnce(keys, quotas, mode, mayCarry)
-      const isCharged = mode === 'consume' && quotas.every((_, index) => readWait(reply, index) === 0)
-      return quotas.map((quota, index) => readState(reply, index, quota, isCharged))
+      return readStates(reply, quotas, mode === 'consume')
     })
   }
 
@@ -180,19 +189,23 @@ function readNumber(reply: Buffer, offset: number): number {
   return offset < reply.length ? reply.readDoubleLE(offset) : 0
 }
 
-function readWait(reply: Buffer, index: number): number {
-  return readNumber(reply, REPLY.quotas + index * QUOTA_REPLY.size + QUOTA_REPLY.retryAfterMs)
-}
+/** The quotas were charged if that was asked for and none has to wait. */
+function readStates(reply: Buffer, quotas: Quota[], wasToCharge: boolean): QuotaState[] {
+  let isCharged = wasToCharge
+  for (let at = REPLY.quotas + QUOTA_REPLY.retryAfterMs; at < reply.length; at += QUOTA_REPLY.size)
+    if (reply.readDoubleLE(at) > 0) isCharged = false
+  const receipt: Receipt | undefined = isCharged ? { store: 'redis', time: reply.readDoubleLE(REPLY.time) } : undefined
 
-function readState(reply: Buffer, index: number, quota: Quota, isCharged: boolean): QuotaState {
-  const at = REPLY.quotas + index * QUOTA_REPLY.size
-  const counts = isLimited(quota)
-  return {
-    quota,
-    used: counts ? reply.readDoubleLE(at + QUOTA_REPLY.used) : 0,
-    refillMs: counts ? reply.readDoubleLE(at + QUOTA_REPLY.refillMs) : 0,
-    retryAfterMs: readWait(reply, index),
-    blockedMs: readNumber(reply, at + QUOTA_REPLY.blockedMs),
-    receipt: isCharged && counts ? { store: 'redis', time: reply.readDoubleLE(REPLY.time) } : undefined,
-  }
+  return quotas.map((quota, index) => {
+    const at = REPLY.quotas + index * QUOTA_REPLY.size
+    const counts = isLimited(quota)
+    return {
+      quota,
+      used: counts ? reply.readDoubleLE(at + QUOTA_REPLY.used) : 0,
+      refillMs: counts ? reply.readDoubleLE(at + QUOTA_REPLY.refillMs) : 0,
+      retryAfterMs: readNumber(reply, at + QUOTA_REPLY.retryAfterMs),
+      blockedMs: readNumber(reply, at + QUOTA_REPLY.blockedMs),
+      receipt: counts ? receipt : undefined,
+    }
+  })
 }

@@ -112,7 +112,7 @@ export class EarlierCounts {
     readonly isCluster: boolean,
   ) {}
 
-  mayHold({ policy, plan }: Quota): boolean {
+  readonly mayHold = ({ policy, plan }: Quota): boolean => {
     // A stand-in does not tell how long the client's own window is.
     return (
       policy.limit !== Infinity && (!plan.isKnown || performance.now() < this.local.record.firstRunAt + plan.lifetimeMs)
@@ -130,7 +130,7 @@ export class EarlierCounts {
   }
 
   async carryOver(quotas: Quota[]): Promise<void> {
-    const carries = quotas.filter((quota) => this.mayHold(quota))
+    const carries = quotas.filter(this.mayHold)
     await Promise.all(carries.map((quota) => (quota.plan.isKnown ? this.#carry(quota, 0) : this.#carryPlans(quota))))
   }
 

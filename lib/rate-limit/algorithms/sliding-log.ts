@@ -111,7 +111,8 @@ export const slidingLog: Algorithm = {
 
     local function encode(whole)
       if start and not whole then
-        return newest + window, added .. pack('<dddH', used, newest, units, first - start - 8), last + 1 - start
+        local ending = pack('<dddH', used, newest, units, first - start - 8)
+        return newest + window, added == '' and ending or added .. ending, last + 1 - start
       end
       local began = sub(value, start or 1, (start or 1) + 7)
       return newest + window, began .. sub(value, first, last) .. added .. pack('<dddH', used, newest, units, 0), 0
