@@ -71,10 +71,12 @@ export class DefinitionRecord {
 
   add(policies: Policy[]): void {
     for (const policy of policies) {
-      const json = JSON.stringify({ ...policy.settings, isListed: policy.isListed }, toRecorded)
-      if (this.#limits.get(identify(policy)) === json || this.#limits.size > MAX_POLICIES) continue
-      this.#limits.set(identify(policy), json)
-      this.writtenAt = -Infinity
+      const id = identify(policy)
+      if (!this.#limits.has(id)) {
+        if (this.#limits.size === MAX_POLICIES) continue
+        this.writtenAt = -Infinity
+      }
+      this.#limits.set(id, JSON.stringify({ ...policy.settings, isListed: policy.isListed }, toRecorded))
     }
   }
 

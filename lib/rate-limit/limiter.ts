@@ -7,7 +7,7 @@ import { traced } from '../shared/tracing'
 import type { Settings } from '../shared/validate'
 import { EarlierCounts } from '../upgrade/rate-limits'
 import { getLocal, type Local } from './local'
-import { findNumber, getNamesakes, type Namesakes, reserveName, takeNumber, unnamedQuota } from './names'
+import { getNamesakes, type Namesakes, reserveName, unnamedQuota } from './names'
 import { costTooHigh, type Policy } from './policy'
 import {
   type CheckMode,
@@ -60,9 +60,9 @@ export class RateLimiter {
     } else {
       const description = policies.map((policy) => policy.describe()).join('+')
       this.#namesakes = getNamesakes(redis.prefix + suffix, description)
-      this.#name = `${description}/${findNumber(this.#namesakes)}`
+      this.#name = `${description}/${this.#namesakes.nextNumber}`
       for (const { window = 0, blockFor } of policies) this.requireName(window, blockFor)
-      takeNumber(this.#namesakes)
+      this.#namesakes.takeNumber()
     }
     this.redis = redis
     this.storedName = this.#name + suffix
@@ -81,7 +81,7 @@ export class RateLimiter {
     const consumes = mode === 'consume'
     const denials = consumes ? this.local.denials : undefined
     const sentAt = performance.now()
-    if (consumes && !this.#hasRun) this.#start()
+    if (consumes) this.noteUse()
 
     let decision = denials?.get(quotas, sentAt)
     if (decision && this.redis.closed) throw closedError()
@@ -106,6 +106,14 @@ export class RateLimiter {
     }
     if (consumes && !decision.allowed && !decision.outage) this.#reportDenial(decision.tightest)
     return decision
+  }
+
+  /** From its first use on, a limiter is recorded, and the unnamed ones that are created like it share its counts. */
+  noteUse(): void {
+    if (this.#hasRun) return
+    this.#hasRun = true
+    this.local.record.add(this.policies)
+    if (this.#namesakes) this.#namesakes.isInUse = true
   }
 
   /** Stops repeating denials, because a refund by any process can end one at any moment. */
@@ -146,12 +154,6 @@ export class RateLimiter {
   /** Runs after the write, because a check that was sent before it may still bring a denial. */
   readonly #forgetDenials = (): void => {
     this.local.changes.madeAt = performance.now()
-  }
-
-  #start(): void {
-    this.#hasRun = true
-    this.local.record.add(this.policies)
-    if (this.#namesakes) this.#namesakes.isInUse = true
   }
 
   #record(quotas: Quota[]): void {

@@ -48,6 +48,7 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
   /** Every `await` slows each request down, so this is one function, which awaits only what may be a promise. */
   async function middleware(req: Request, res: Response, next: NextFunction): Promise<void> {
     prepareRequest(req, res)
+    limiter.noteUse()
     try {
       // A detached request is the cache's own refresh. The client whose request it copies has been charged.
       if (!isDetached(req) && !(skip && (await skip(req, res)))) {

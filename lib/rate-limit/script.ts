@@ -189,51 +189,56 @@ const quotaLua = `${sectionsLua}
 
 export const setup = startLua + quotaLua
 
-/** Defining all these functions costs as much as a few checks, so it is put off until a call of the batch needs them. */
-const checkSetup = `${startLua}
-  local check
-  local function defineCheck() ${quotaLua}
-  return function(KEYS, mode, quotas)
-    isCorrupt = false
-    local charges = mode == 'consume'
-    for index = 1, #quotas do
-      local quota = load(quotas, index, KEYS[quotas[index].keyNumber])
-      if quota.mustExist and not quota.storedLabel and mayHaveOldKeys(quotas, KEYS) then return pack('<dB', now, ${STATUS.noCount}) end
-      local room, waitMs = quota.capacity - quota.cost, 0
-      if room < 0 then waitMs = math.huge elseif quota.used > room then waitMs = math.max(1, quota.timeUntil(room)) end
-      quota.waitMs, charges = waitMs, charges and waitMs == 0 and quota.blockedMs == 0
+/** Checks any quotas, in any mode. */
+const checkAnyLua = `
+  isCorrupt = false
+  local charges = mode == 'consume'
+  for index = 1, #quotas do
+    local quota = load(quotas, index, KEYS[quotas[index].keyNumber])
+    if quota.mustExist and not quota.storedLabel and mayHaveOldKeys(quotas, KEYS) then
+      return pack('<dB', now, ${STATUS.noCount})
     end
-
-    -- A full Redis refuses a script's first write or none, so after a refusal no quota has been charged. Writes in place
-    -- come first, because the others move the sections.
-    for index = 1, #quotas do
-      local quota = quotas[index]
-      quota.isCharged = charges and quota.cost > 0
-      if quota.isCharged then
-        quota.consume(quota.cost)
-        quota.used, quota.isSaved = quota.used + quota.cost, saveInPlace(quota)
-      end
-    end
-
-    local reply = pack('<d', now)
-    for index = 1, #quotas do
-      local quota = quotas[index]
-      local waitMs, blockedMs = quota.waitMs, quota.blockedMs
-      if quota.isCharged then
-        if not quota.isSaved then save(quota) end
-      elseif mode ~= 'peek' then
-        -- The verdict stands even if Redis refuses to store the client's terms or its block.
-        if quota.keepMs > 0 and not (quota.isCurrent and quota.expiresAt > now) then
-          local state = quota.stateAt and sub(quota.value, quota.stateAt, quota.stateAt + quota.size - 1) or ''
-          pcall(rewrite, quota, math.max(quota.expiresAt or 0, now + quota.keepMs), state)
-        end
-        local startsBlock = quota.blockFor > 0 and blockedMs == 0 and waitMs > 0 and waitMs < math.huge
-        if startsBlock and pcall(block, quota, quota.key, quota.blockFor) then blockedMs = quota.blockFor end
-      end
-      reply = reply .. pack('<dddd', quota.used, timeUntilRefill(quota), math.max(waitMs, blockedMs), blockedMs)
-    end
-    return isCorrupt and reply .. string.char(${STATUS.corrupt}) or reply
+    local room, waitMs = quota.capacity - quota.cost, 0
+    if room < 0 then waitMs = math.huge elseif quota.used > room then waitMs = math.max(1, quota.timeUntil(room)) end
+    quota.waitMs, charges = waitMs, charges and waitMs == 0 and quota.blockedMs == 0
   end
+
+  -- A full Redis refuses a script's first write or none, so after a refusal no quota has been charged. Writes in place
+  -- come first, because the others move the sections.
+  for index = 1, #quotas do
+    local quota = quotas[index]
+    quota.isCharged = charges and quota.cost > 0
+    if quota.isCharged then
+      quota.consume(quota.cost)
+      quota.used, quota.isSaved = quota.used + quota.cost, saveInPlace(quota)
+    end
+  end
+
+  local reply = pack('<d', now)
+  for index = 1, #quotas do
+    local quota = quotas[index]
+    local waitMs, blockedMs = quota.waitMs, quota.blockedMs
+    if quota.isCharged then
+      if not quota.isSaved then save(quota) end
+    elseif mode ~= 'peek' then
+      -- The verdict stands even if Redis refuses to store the client's terms or its block.
+      if quota.keepMs > 0 and not (quota.isCurrent and quota.expiresAt > now) then
+        local state = quota.stateAt and sub(quota.value, quota.stateAt, quota.stateAt + quota.size - 1) or ''
+        pcall(rewrite, quota, math.max(quota.expiresAt or 0, now + quota.keepMs), state)
+      end
+      local startsBlock = quota.blockFor > 0 and blockedMs == 0 and waitMs > 0 and waitMs < math.huge
+      if startsBlock and pcall(block, quota, quota.key, quota.blockFor) then blockedMs = quota.blockFor end
+    end
+    reply = reply .. pack('<dddd', quota.used, timeUntilRefill(quota), math.max(waitMs, blockedMs), blockedMs)
+  end
+  return isCorrupt and reply .. string.char(${STATUS.corrupt}) or reply`
+
+/** Defining its functions costs as much as several checks, so that is put off until a call of the batch needs them. */
+const checkSetup = `${startLua}
+  local checkAny
+  local function defineCheckAny()
+    ${quotaLua}
+    return function(KEYS, mode, quotas) ${checkAnyLua} end
   end`
 
 /**
@@ -247,7 +252,8 @@ const checkLua = `
   -- Nearly every call charges one count that is alone in its key and has room, which needs no search and no bookkeeping.
   local quota, key = quotas[1], KEYS[1]
   local value, label, cost = values[key], quota.label, quota.cost
-  if value and not quotas[2] and mode == 'consume' and cost > 0 and #value > #label + 10 and find(value, label, 1, true) == 1 then
+  local isOneCharge = mode == 'consume' and cost > 0 and not quotas[2]
+  if isOneCharge and value and #value > #label + 10 and find(value, label, 1, true) == 1 then
     local expiresAt, size, stateAt = unpackAt('<dH', value, #label + 1)
     local used = size == TO_THE_END and quota.read(value, stateAt, #value + 1 - stateAt)
     if used and used + cost <= quota.capacity then
@@ -265,8 +271,8 @@ const checkLua = `
     end
   end
 
-  check = check or defineCheck()
-  return check(KEYS, mode, quotas)`
+  checkAny = checkAny or defineCheckAny()
+  return checkAny(KEYS, mode, quotas)`
 
 export const checkScript = defineScript<Buffer>(checkLua, { setup: checkSetup, binary: true })
 export const peekScript = defineScript<Buffer>(checkLua, { setup: checkSetup, binary: true, idempotent: true })

@@ -1,5 +1,5 @@
 const { concurrencyLimit, createLimiter, createSemaphore, rateLimit } = require('express-redis-kit')
-const { gate, repeat, serveLimiter, statuses, until, useLimiters } = require('../support')
+const { gate, repeat, serveLimiter, statuses, times, until, useLimiters } = require('../support')
 
 const kit = useLimiters()
 const unnamed = (options) => kit.options({ prefix: kit.prefix, name: undefined, limit: 4, ...options })
@@ -53,6 +53,14 @@ test.each([
   const fifth = await get()
   finished.open()
   expect([fifth, ...(await Promise.all(holders)), await get()]).toEqual([429, 200, 200, 200, 200, 200])
+})
+
+test('the first requests share a count, though they come at once and wait for their keys', async () => {
+  const lookup = gate()
+  let arrived = 0
+  const keyGenerator = () => (++arrived === 9 ? lookup.open() : lookup.pass())?.then(() => 'ann') ?? 'ann'
+  const app = await serveLimiter((req, res, next) => rateLimit(unnamed({ keyGenerator }))(req, res, next))
+  expect((await times(9, () => app.get('/'))).filter(({ ok }) => ok)).toHaveLength(4)
 })
 
 describe('a day or more needs a name', () => {

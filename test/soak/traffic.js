@@ -7,7 +7,7 @@ const WAITS_MS = [0, 1, 5, 20]
 const COSTS = [1, 1, 2, 5]
 const VALUE_KINDS = ['value', 'late', 'local']
 const INVALIDATED_KINDS = [...VALUE_KINDS, ...VALUE_KINDS, 'timed', 'wrapped']
-const LIMITERS = [...ALGORITHMS, 'stacked']
+const LIMITERS = [...ALGORITHMS, 'stacked', 'spread']
 
 /** Random operations for one group of clients. The group uses few names, so that its requests collide. */
 function traffic(random, group) {

@@ -65,6 +65,10 @@ function kitApp(common, sessionOptions, { createCache, rateLimit, responseCache,
   ]
   const stacked = rateLimit({ ...common, name: 'stacked', limits, cost, onOutage: 'deny' })
   route('get', '/limit/stacked/:key', stacked, () => {})
+  // On Cluster, these two lie in different slots.
+  const keyEach = [{ ...limits[1], keyGenerator: (req) => `team of ${req.params.key}` }, limits[0]]
+  const spread = rateLimit({ ...common, name: 'spread', limits: keyEach, cost, onOutage: 'deny' })
+  route('get', '/limit/spread/:key', spread, () => {})
   for (const onOutage of ['local', 'allow', 'deny']) {
     route(
       'get',

@@ -36,7 +36,7 @@ async function expectEveryPartToWork({ a, b, common, errors }) {
   await request(b).post(`/logout-all/${id}`).expect(200)
   await whoIs(a, laptop).expect(200, {})
 
-  for (const name of [...ALGORITHMS, 'stacked']) {
+  for (const name of [...ALGORITHMS, 'stacked', 'spread']) {
     const burst = Array.from({ length: LIMIT + 4 }, (_, index) =>
       request([a, b][index % 2]).get(`/limit/${name}/${id}`),
     )

@@ -6,7 +6,7 @@ import { getOrAdd } from '../../shared/maps'
 import { clearInterval, clearTimeout, performance, setInterval, setTimeout } from '../../shared/timers'
 import { traced } from '../../shared/tracing'
 import { outageError } from '../answer'
-import { getNamesakes, type Namesakes, reserveName, takeNumber } from '../names'
+import { getNamesakes, type Namesakes, reserveName } from '../names'
 import type { SlotSettings } from '../options'
 import { acquireScript, LEASE_MS, releaseScript, renewScript, SLOTS_KIND } from './slot-scripts'
 
@@ -62,14 +62,19 @@ export class Slots {
     } else {
       const description = `${SLOTS_KIND}/${typeof limit === 'function' ? 'any' : limit}`
       this.#namesakes = getNamesakes(this.redis.prefix, description)
-      this.#name = `${description}/${takeNumber(this.#namesakes)}`
+      this.#name = `${description}/${this.#namesakes.takeNumber()}`
     }
+  }
+
+  /** From then on, the unnamed limits that are created like this one share its slots. */
+  noteUse(): void {
+    if (this.#namesakes) this.#namesakes.isInUse = true
   }
 
   /** Waits up to `wait` for a slot, and stops early once `hasGivenUp` says so. Never rejects. */
   @traced('concurrency.acquire', ({ status }: Acquisition) => status)
   async acquire(clientKey: string, limit: number, hasGivenUp = () => false): Promise<Acquisition> {
-    if (this.#namesakes) this.#namesakes.isInUse = true
+    this.noteUse()
     if (this.redis.closed) return { status: 'outage', error: outageError(closedError()) }
     if (limit === Infinity) return { status: 'acquired', release: async () => {}, lost: new AbortController() }
     if (limit === 0) return { status: 'refused' }
