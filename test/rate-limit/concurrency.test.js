@@ -5,7 +5,7 @@ const { setTimeout: sleep } = require('node:timers/promises')
 const express = require('express')
 const fc = require('fast-check')
 const request = require('supertest')
-const { concurrencyLimit, createSemaphore } = require('express-redis-kit')
+const { concurrencyLimit, createSemaphore, responseCache } = require('express-redis-kit')
 const { acquireScript, releaseScript, renewScript } = require('../../dist/rate-limit/concurrency/slot-scripts')
 const {
   connect,
@@ -318,6 +318,19 @@ describe('concurrencyLimit', () => {
     impatient.destroy()
     expect(await until(async () => (await get()).status === 200)).toBe(true)
     work.open()
+  })
+
+  test('clients that hang up while they wait in responseCache give their slots back', async () => {
+    const work = gate()
+    const cache = responseCache({ ...kit.common(kit.redis), ttl: '1m', scope: 'public' })
+    const { start } = await serve({ limit: 3 }, [cache, (_req, res) => work.pass().then(() => res.end('page'))])
+    start()
+    await work.reached
+    const impatient = [start(), start()]
+    await until(async () => (await countOf('h')) === 3)
+    for (const client of impatient) client.destroy()
+    work.open()
+    expect(await until(async () => (await countOf('h')) === 0)).toBe(true)
   })
 
   test('answers with `handler` or `message`, skips, and gives 503 in an outage that denies', async () => {
