@@ -1,5 +1,5 @@
 const { installOutbox } = require('express-redis-kit/postgres')
-const { checkOutbox } = require('../../dist/doctor/outbox-checks')
+const { checkOutbox } = require('../../dist/cli/doctor/outbox-checks')
 const {
   FIRST_RELEASE,
   loadRelease,

@@ -1,8 +1,8 @@
-import { withoutData } from '../redis/errors'
-import type { CommonOptions, commonOptions } from '../redis/scoped-client'
-import type { Client } from '../redis/topology'
-import { withTimeout } from '../shared/async'
-import type { Settings } from '../shared/validate'
+import { withoutData } from '../../redis/errors'
+import type { CommonOptions, commonOptions } from '../../redis/scoped-client'
+import type { Client } from '../../redis/topology'
+import { withTimeout } from '../../shared/async'
+import type { Settings } from '../../shared/validate'
 
 /** `warn` means that the promises hold, with an edge or without an optional feature. Only `fail` sets the exit code. */
 export interface Finding {

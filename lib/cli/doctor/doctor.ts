@@ -1,13 +1,14 @@
 import { randomBytes } from 'node:crypto'
-import { duplicate } from '../redis/connect/duplicate'
-import type { ClientSettings } from '../redis/connect/options'
-import { commonOptions, ScopedClient } from '../redis/scoped-client'
-import { describeAddress } from '../redis/topology'
-import { withTimeout } from '../shared/async'
-import { parseOptions } from '../shared/validate'
+import { duplicate } from '../../redis/connect/duplicate'
+import type { ClientSettings } from '../../redis/connect/options'
+import { commonOptions, ScopedClient } from '../../redis/scoped-client'
+import { describeAddress } from '../../redis/topology'
+import { withTimeout } from '../../shared/async'
+import { clean, parseOptions } from '../../shared/validate'
 import { type Check, describeError, type Finding, fail, pass, runCheck, type Target, unknown } from './check'
 import { checkCommands, checkTracking, checkWait } from './command-checks'
-import { connect } from './connect'
+import { type Command, hidePassword } from '../command'
+import { connect } from '../connect'
 import { checkOutbox } from './outbox-checks'
 import { checkDeadlines, checkInvalidations, checkLimits, checkLoads, checkLogouts } from './promise-checks'
 import { checkRoundTrip, checkRouting, checkTopology } from './route-checks'
@@ -25,7 +26,34 @@ interface DoctorSettings {
   timeout: number
 }
 
-export async function checkRedis({ server, prefix: appPrefix, hashTag, timeout }: DoctorSettings): Promise<Check[]> {
+export const doctor: Command = {
+  usage: 'doctor [URL]',
+  summary: "Checks that a deployment keeps the kit's promises",
+  details:
+    'If DATABASE_URL is set, the outbox is checked too.\nIt writes only expiring keys under a random prefix, and changes no setting.',
+  options: {
+    timeout: { value: 'TIME', help: "the app's timeout (default 500ms)" },
+    'hash-tag': { value: 'WHICH', help: "the app's hashTag: first or last (default first)" },
+  },
+  async run({ server, prefix, timeout, values }) {
+    const hashTag = commonOptions.hashTag(values['hash-tag'], '--hash-tag')
+    const databaseUrl = clean(process.env.DATABASE_URL ?? '')
+    const found = await Promise.all([
+      checkRedis({ server, prefix, hashTag, timeout: commonOptions.timeout(timeout, '--timeout') }),
+      databaseUrl ? checkPostgres(databaseUrl) : [],
+    ])
+    const checks = found
+      .flat()
+      .map((check) => (check.status === 'pass' ? check : { ...check, detail: hidePassword(check.detail, server) }))
+    const ok = checks.every(({ status }) => status !== 'fail')
+    const width = Math.max(...checks.map(({ name }) => name.length))
+    const format = ({ status, name, detail, fix }: Check) =>
+      `${(status === 'fail' ? 'FAIL' : status).padEnd(7)}  ${name.padEnd(width)}  ${detail}${fix ? `. Fix: ${fix}` : ''}`
+    return { json: { ok, checks }, lines: checks.map(format), hasFailed: !ok }
+  },
+}
+
+async function checkRedis({ server, prefix: appPrefix, hashTag, timeout }: DoctorSettings): Promise<Check[]> {
   // The keys lie under the app's prefix, since an ACL may allow no other.
   const prefix = `${appPrefix}doctor-${randomBytes(8).toString('hex')}:`
   try {
@@ -71,7 +99,7 @@ async function runChecks(target: Target): Promise<Check[]> {
   return Promise.all(Object.entries(checks).map(([name, check]) => runCheck(name, check)))
 }
 
-export async function checkPostgres(connectionString: string): Promise<Check[]> {
+async function checkPostgres(connectionString: string): Promise<Check[]> {
   const only = (finding: Finding) => [{ name: 'outbox', ...finding }]
   if (/^(?!postgres|pg:|socket:)[\w+]+:/i.test(connectionString))
     return only(unknown('DATABASE_URL does not name a Postgres database'))

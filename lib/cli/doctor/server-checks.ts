@@ -1,8 +1,8 @@
 // The checks of what the servers say about themselves.
 
-import type { ScopedClient } from '../redis/scoped-client'
-import { readInfo, sampleKeys } from '../redis/sharding'
-import { mastersOf } from '../redis/topology'
+import type { ScopedClient } from '../../redis/scoped-client'
+import { readInfo, sampleKeys } from '../../redis/sharding'
+import { mastersOf } from '../../redis/topology'
 import { type Finding, fail, pass, type Target, unknown, warn } from './check'
 
 /** The fields of INFO, and the setting `save`. What the server does not tell is missing. */
@@ -30,7 +30,7 @@ export async function readServers({ client, refusesHandshake }: Target, redis: S
   )
 }
 
-function parseInfo(text: string): Info {
+export function parseInfo(text: string): Info {
   return Object.fromEntries([...text.matchAll(/^(\w+):(.*)$/gm)].map(([, name, value]) => [name, value]))
 }
 

@@ -1,10 +1,10 @@
 // The checks that the server runs what the kit sends.
 
-import { ScopedClient } from '../redis/scoped-client'
-import { defineScript } from '../redis/script'
-import { writeMarker } from '../redis/sharding'
-import type { KitError } from '../shared/errors'
-import { performance, sleep } from '../shared/timers'
+import { ScopedClient } from '../../redis/scoped-client'
+import { defineScript } from '../../redis/script'
+import { writeMarker } from '../../redis/sharding'
+import type { KitError } from '../../shared/errors'
+import { performance, sleep } from '../../shared/timers'
 import { type CommonSettings, describeError, type Finding, fail, isDenied, pass, unknown, warn } from './check'
 import type { Info } from './server-checks'
 

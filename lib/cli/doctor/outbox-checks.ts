@@ -11,9 +11,9 @@ import {
   REPLICA_TRIGGER,
   ROWS_ARE_HIDDEN,
   UNWANTED_GRANTS,
-} from '../postgres/outbox/table'
-import { execute, isBehindPooler, select } from '../postgres/query'
-import { withTimeout } from '../shared/async'
+} from '../../postgres/outbox/table'
+import { execute, isBehindPooler, select } from '../../postgres/query'
+import { withTimeout } from '../../shared/async'
 import { type Check, type Finding, fail, pass, unknown, warn } from './check'
 
 const INSTALL_FIX = "Run installOutbox() again, as the outbox's owner"

@@ -1,0 +1,68 @@
+import type { ClientSettings } from '../redis/connect/options'
+import { type commonOptions, ScopedClient } from '../redis/scoped-client'
+import type { Settings } from '../shared/validate'
+import { connect } from './connect'
+
+/** What the options and the environment have said. */
+export interface Options {
+  server: ClientSettings['server']
+  prefix: string
+  /** Undefined unless it was given. */
+  timeout: number | undefined
+  /** The command's own options. */
+  values: Partial<Record<string, string | boolean | (string | boolean)[]>>
+}
+
+export interface Result {
+  /** What `--json` prints. */
+  json: unknown
+  /** What people read. Each is one line of the terminal. */
+  lines: string[]
+  /** Whether the exit code is 1. */
+  hasFailed?: boolean
+}
+
+export interface Command {
+  /** Its words, then its arguments in capitals, such as `limits inspect NAME KEY`. An argument in brackets may be left out. */
+  usage: string
+  summary: string
+  /** More of its help. */
+  details?: string
+  /** Its own options. One with a `value` takes text. */
+  options?: Record<string, { value?: string; multiple?: boolean; help: string }>
+  run(options: Options, ...args: string[]): Promise<Result>
+}
+
+/** A mistake in the command, for which the exit code is 2. */
+export class UsageError extends Error {}
+
+/** The options that every part takes, parsed. */
+export type Connection = Settings<typeof commonOptions>
+
+const DEFAULT_TIMEOUT_MS = 5000
+const connections = new WeakMap<Options, Promise<Connection>>()
+
+/** Connects once, however often `--watch` runs a command. */
+export function open(options: Options): Promise<Connection> {
+  const { server, prefix, timeout = DEFAULT_TIMEOUT_MS } = options
+  const connection =
+    connections.get(options) ??
+    connect(server, prefix).then(
+      // No key that these commands name depends on `hashTag`, but for a limiter's, and its record says which it uses.
+      ({ client }): Connection => ({ redis: client, prefix, timeout, hashTag: 'first', onError() {} }),
+      ({ message }: Error) => {
+        connections.delete(options)
+        const advice = 'Check that it runs, and its address, password and TLS (rediss://)'
+        throw new Error(`Could not connect to Redis at ${server.path ?? `${server.host}:${server.port}`}: ${hidePassword(message, server)}. ${advice}`)
+      },
+    )
+  connections.set(options, connection)
+  return connection
+}
+
+/** A server or a proxy may quote the command that logged in. */
+export function hidePassword(message: string, { password }: Options['server']): string {
+  return password ? message.replaceAll(password, '***') : message
+}
+
+export const scopeOf = (connection: Connection) => new ScopedClient(connection)

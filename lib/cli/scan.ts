@@ -1,0 +1,81 @@
+import { withDeadline } from '../redis/deadline'
+import { withoutData } from '../redis/errors'
+import { describeAddress, mastersOf } from '../redis/topology'
+import { performance } from '../shared/timers'
+import { type Connection, scopeOf } from './command'
+import { formatNumber } from './output'
+
+/** How many keys Redis looks at in one step. That takes it well under a millisecond. */
+const KEYS_PER_STEP = 500
+const PROGRESS_INTERVAL_MS = process.stderr.isTTY ? 100 : 1000
+
+export type Master = ReturnType<typeof mastersOf>[number]
+
+/** Makes text match only itself in a pattern of SCAN. */
+export const escapePattern = (text: string) => text.replace(/[\\*?[\]]/g, '\\$&')
+
+/**
+ * Passes the keys that match `pattern` to `visit`, one step of one shard at a time, and keeps none of them. A key may
+ * come twice. Resolves with a sentence for each shard that it could not cover.
+ */
+export async function scan(
+  connection: Connection,
+  pattern: string,
+  visit: (keys: string[], master: Master) => Promise<unknown>,
+): Promise<string[]> {
+  if (await scopeOf(connection).isShardedBehindAddress())
+    return ["The address leads to several shards, which a scan cannot cover. Give each shard's own address in turn"]
+
+  const masters = mastersOf(connection.redis)
+  const ask = <Reply>(command: Promise<Reply>) => withDeadline(connection.timeout, () => command)
+  const gaps: string[] = []
+  let shownAt = performance.now()
+  for (const [index, master] of masters.entries()) {
+    try {
+      const size = await ask(master.dbsize())
+      let [cursor, seen] = ['0', 0]
+      do {
+        const [next, keys] = await ask(master.scan(cursor, 'MATCH', pattern, 'COUNT', KEYS_PER_STEP))
+        if (keys.length > 0) await ask(visit(keys, master))
+        cursor = next
+        seen = Math.min(size, seen + KEYS_PER_STEP)
+        if (performance.now() - shownAt < PROGRESS_INTERVAL_MS) continue
+        shownAt = performance.now()
+        const shard = masters.length > 1 ? ` of shard ${index + 1} of ${masters.length}` : ''
+        showProgress(`Scanned ${formatNumber(seen)} of ${formatNumber(size)} keys${shard}`)
+      } while (cursor !== '0')
+    } catch (error) {
+      gaps.push(`Could not scan all of ${describeAddress(master)}: ${withoutData(error as Error).message}`)
+    }
+  }
+  showProgress('')
+  return gaps
+}
+
+/** A terminal shows one line that changes. A log gets a line each time. */
+function showProgress(text: string): void {
+  if (process.stderr.isTTY) process.stderr.write(`\r\x1b[K${text}`)
+  else if (text) process.stderr.write(`${text}\n`)
+}
+
+/** Sends one command for each key, in one write. A key that fails gives undefined. */
+export async function forEachKey(master: Master, keys: string[], ...command: [string, ...string[]]): Promise<unknown[]> {
+  const [name, ...words] = command
+  const replies = await master.pipeline(keys.map((key) => ['call', name, ...words, key])).exec()
+  return (replies ?? []).map(([error, reply]) => (error ? undefined : reply))
+}
+
+const PART_OF_KIND = [
+  ['sessions', /^(s[a-z]?|u)\d+:\{/],
+  ['limits', /^r[a-z]\d+:\{/],
+  ['caches', /^c[a-z]?\d+:\{/],
+  ['counters', /^(wb|lb|uc)\d+:\{/],
+] as const
+
+export const PARTS = PART_OF_KIND.map(([part]) => part)
+
+/** The part that a key under `prefix` belongs to, by its kind. The kinds of earlier releases count too. */
+export function partOf(key: string, prefix: string): (typeof PARTS)[number] | undefined {
+  const name = key.slice(prefix.length)
+  return PART_OF_KIND.find(([, kind]) => kind.test(name))?.[0]
+}

@@ -1,0 +1,87 @@
+import { storeOptions } from '../session/options'
+import { SessionStore } from '../session/store/store'
+import { createUserSessions } from '../session/user-sessions'
+import { parseOptions } from '../shared/validate'
+import { type Command, type Connection, open } from './command'
+import { formatCount, formatNumber, table } from './output'
+import { escapePattern, scan } from './scan'
+
+const MIGRATING =
+  "The app is migrating from another store, and the sessions that are still there are out of this command's reach"
+
+export function openSessionStore(connection: Connection): SessionStore {
+  return new SessionStore(parseOptions('sessions', connection, storeOptions))
+}
+
+/** What a result may hide: sessions in another store, or a prefix that is not the app's. */
+async function readCaveats(store: SessionStore, count: number): Promise<{ isMigrating: boolean; caveats: string[] }> {
+  const { hasSessions, isMigrating } = await store.notes.read()
+  const isEmpty = !hasSessions && count === 0
+  const empty = `No instance has noted a session under the prefix ${store.redis.prefix}. If the app has another, give --prefix`
+  return { isMigrating, caveats: isMigrating ? [MIGRATING] : isEmpty ? [empty] : [] }
+}
+
+const list: Command = {
+  usage: 'sessions list USER',
+  summary: "Lists a user's sessions",
+  details: 'A handle stands for a session, and cannot open it.',
+  async run(options, user) {
+    const store = openSessionStore(await open(options))
+    const sessions = await createUserSessions(store).list(user)
+    const time = (date: Date) => `${date.toISOString().slice(0, 19)}Z`
+    const rows = sessions.map(({ handle, createdAt, lastSeenAt, ip = '-', userAgent = '-' }) => [
+      handle,
+      time(createdAt),
+      time(lastSeenAt),
+      ip,
+      userAgent,
+    ])
+    const lines = rows.length
+      ? table(['HANDLE', 'SIGNED IN', 'LAST SEEN', 'ADDRESS', 'USER AGENT'], rows)
+      : [`The user ${user} has no session`]
+    return { json: sessions, lines: [...lines, ...(await readCaveats(store, rows.length)).caveats] }
+  },
+}
+
+const end: Command = {
+  usage: 'sessions end USER',
+  summary: 'Ends all sessions of a user, as logoutAll does',
+  async run(options, user) {
+    const store = openSessionStore(await open(options))
+    const ended = await createUserSessions(store).logoutAll(user)
+    const { isMigrating, caveats } = await readCaveats(store, ended)
+    const advice = isMigrating ? ['To end those too, call logoutAll in the app'] : []
+    return {
+      json: { ended, isMigrating },
+      lines: [`Ended ${formatCount(ended, 'session')} of the user ${user}`, ...caveats, ...advice],
+    }
+  },
+}
+
+const count: Command = {
+  usage: 'sessions count',
+  summary: 'Counts the valid sessions',
+  details: 'It scans all keys, and extends no session.',
+  async run(options) {
+    const connection = await open(options)
+    const store = openSessionStore(connection)
+    const start = store.records.key('-').slice(0, -'-}'.length)
+    const counts = { signedIn: 0, anonymous: 0 }
+    const countOne = async (key: string) => {
+      // A record outlasts its logout for a while, so each is checked as a request would check it.
+      const session = await store.peekKey(key)
+      if (session) counts[session.header.device?.user ? 'signedIn' : 'anonymous']++
+    }
+    const gaps = await scan(connection, `${escapePattern(start)}*}`, (keys) => Promise.all(keys.map(countOne)))
+    const total = counts.signedIn + counts.anonymous
+    const { isMigrating, caveats } = await readCaveats(store, total)
+    const line = `${formatCount(total, 'session')}: ${formatNumber(counts.signedIn)} signed in, ${formatNumber(counts.anonymous)} anonymous`
+    return {
+      json: { count: total, ...counts, isMigrating, gaps },
+      lines: [...(total > 0 || gaps.length === 0 ? [line] : []), ...caveats, ...gaps],
+      hasFailed: gaps.length > 0,
+    }
+  },
+}
+
+export const sessions = [list, end, count]
