@@ -2,6 +2,7 @@ module.exports = {
   ...require('./caches'),
   ...require('./checkout'),
   ...require('./cleanup'),
+  ...require('./command'),
   ...require('./instances'),
   ...require('./kit-app'),
   ...require('./limiters'),

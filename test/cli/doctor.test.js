@@ -1,10 +1,8 @@
-const { execFile } = require('node:child_process')
 const fs = require('node:fs')
 const path = require('node:path')
 const { installOutbox } = require('express-redis-kit/postgres')
 const { Pool } = require('pg')
 const { COMMANDS } = require('../../dist/cli/doctor/command-checks')
-const { bin } = require('../../package.json')
 const { startPostgres } = require('../../scripts/servers')
 const support = require('../support')
 const { startLastTagProxy } = require('../topologies/last-tag-proxy')
@@ -27,14 +25,7 @@ const MANUAL_ACL = fs
   .trim()
   .split(/\s+/)
 
-function command(args, env) {
-  const script = path.join(checkout, bin['express-redis-kit'])
-  return new Promise((resolve) => {
-    execFile(process.execPath, [script, ...args], { env: { ...process.env, ...env } }, (error, stdout, stderr) =>
-      resolve({ code: error?.code ?? 0, stdout, stderr }),
-    )
-  })
-}
+const command = support.runCommand
 
 /** The checks by name, and `others`: the status of each that did not pass. The timeout suits a loaded machine. */
 async function doctor(url, args = [], env = {}) {
