@@ -10,7 +10,8 @@ import { escapePattern, forEachKey, partOf, scan } from './scan'
 const invalidate: Command = {
   usage: 'cache invalidate',
   summary: 'Invalidates values and pages by a tag, a key or a path',
-  details: "Each option may be given several times. The app's cache:invalidated event is not published, so no CDN is purged.",
+  details:
+    "Each option may be given several times. The app's cache:invalidated event is not published, so no CDN is purged.",
   options: {
     tag: { value: 'T', multiple: true, help: 'all values and pages with this tag' },
     key: { value: 'K', multiple: true, help: "the data cache's value under this key, and all that was made from it" },
@@ -60,7 +61,11 @@ const clear: Command = {
     const { prefix } = connection
     const question = `Clear all cached values and pages under ${prefix} at ${describeAddress(connection.redis)}? [y/N] `
     if (!options.values.yes && !(await confirm(question)))
-      return { json: { cleared: false }, lines: ['Nothing was cleared. To skip the question, give --yes'], hasFailed: true }
+      return {
+        json: { cleared: false },
+        lines: ['Nothing was cleared. To skip the question, give --yes'],
+        hasFailed: true,
+      }
 
     // This makes every entry invalid at once. The scan only frees memory.
     const store = new Store(connection)
@@ -69,7 +74,7 @@ const clear: Command = {
     let deletedKeys = 0
     const gaps = await scan(connection, `${escapePattern(prefix)}c*`, async (keys, master) => {
       const own = keys.filter((key) => partOf(key, prefix) === 'caches' && !builtIn.has(key))
-      deletedKeys += (await forEachKey(master, own, 'UNLINK')).filter(Boolean).length
+      deletedKeys += (await forEachKey(master, own, (key) => ['UNLINK', key])).filter(Boolean).length
     })
     const rest = gaps.length ? ['The other entries are invalid too, and free their memory as they expire', ...gaps] : []
     return {

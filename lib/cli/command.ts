@@ -53,7 +53,9 @@ export function open(options: Options): Promise<Connection> {
       ({ message }: Error) => {
         connections.delete(options)
         const advice = 'Check that it runs, and its address, password and TLS (rediss://)'
-        throw new Error(`Could not connect to Redis at ${server.path ?? `${server.host}:${server.port}`}: ${hidePassword(message, server)}. ${advice}`)
+        throw new Error(
+          `Could not connect to Redis at ${server.path ?? `${server.host}:${server.port}`}: ${hidePassword(message, server).replace(/\.$/, '')}. ${advice}`,
+        )
       },
     )
   connections.set(options, connection)

@@ -1,3 +1,4 @@
+import { once } from 'node:events'
 import { NO_HANDSHAKE } from '../redis/connect/handshake'
 import { close } from '../redis/connect/ioredis-fixes'
 import { openClient } from '../redis/connect/open'
@@ -20,7 +21,10 @@ export async function connect(server: ClientSettings['server'], prefix: string) 
   if (!(await isClusterNode(client, prefix))) return { client, refusesHandshake }
   close(client)
   const { host, port } = server
-  return { client: await open({ server, cluster: { nodes: [{ host, port }], options: {} } }), refusesHandshake }
+  return {
+    client: await open({ server, cluster: { nodes: [{ host, port }], options: { enableReadyCheck: false } } }),
+    refusesHandshake,
+  }
 }
 
 async function open(settings: ClientSettings): Promise<Client> {
@@ -31,7 +35,8 @@ async function open(settings: ClientSettings): Promise<Client> {
     reason = error.lastNodeError ?? error
   })
   try {
-    await withDeadline(CONNECT_TIMEOUT_MS, () => client.ping())
+    // A Cluster would send a PING to any node, which may be the one that is out.
+    await withDeadline<unknown>(CONNECT_TIMEOUT_MS, () => (client.isCluster ? once(client, 'ready') : client.ping()))
   } catch (error) {
     // A user who may not PING has still logged in.
     if (isReply(error as Error) && !isOutage(error as Error) && client.status === 'ready' && !reason) return client

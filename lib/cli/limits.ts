@@ -73,7 +73,8 @@ const top: Command = {
     const rowCount = optional(integer(1, MAX_ROWS), DEFAULT_ROWS)(options.values.rows, '--rows')
     const limiter = await findLimiter(options, name)
     const connection = await open(options)
-    const most = (field: 'used' | 'blockedMs') => (one: Standing) => Math.max(...one.limits.map((limit) => limit[field]))
+    const most = (field: 'used' | 'blockedMs') => (one: Standing) =>
+      Math.max(...one.limits.map((limit) => limit[field]))
     const [used, blockedMs] = [most('used'), most('blockedMs')]
     const keepBest = (all: Standing[], score: (one: Standing) => number) =>
       [...new Map(all.map((one) => [one.client, one])).values()].sort((a, b) => score(b) - score(a)).slice(0, rowCount)
@@ -105,8 +106,14 @@ const top: Command = {
 async function hideSessionIds(connection: Connection, client: string): Promise<string> {
   const { records } = openSessionStore(connection)
   const candidates = [client, ...(client.match(/[\w-]{16,}/g) ?? [])]
-  const stored = await scopeOf(connection).mgetText([records.key(client), ...candidates.slice(1).map((id) => records.key(id))])
-  return candidates.reduce((text, id, index) => (stored[index] === null ? text : text.replace(id, '(a session)')), client)
+  const stored = await scopeOf(connection).mgetText([
+    records.key(client),
+    ...candidates.slice(1).map((id) => records.key(id)),
+  ])
+  return candidates.reduce(
+    (text, id, index) => (stored[index] === null ? text : text.replace(id, '(a session)')),
+    client,
+  )
 }
 
 const inspect: Command = {
@@ -121,15 +128,19 @@ const inspect: Command = {
 
 const reset: Command = {
   usage: 'limits reset NAME KEY',
-  summary: "Gives a client its whole allowance back, and lifts its block",
+  summary: 'Gives a client its whole allowance back, and lifts its block',
   details: 'An instance that has just denied the client goes on for a second at most.',
   async run(options, name, key) {
     const limiter = await findLimiter(options, name)
     const cleared = (await limiter.inspect(key)).filter(({ used, blockedMs }) => used > 0 || blockedMs > 0)
     await limiter.reset(key)
-    const facts = cleared.filter(({ used }) => used > 0).map((limit) => `${formatNumber(limit.used)} used of ${limit.name}`)
+    const facts = cleared
+      .filter(({ used }) => used > 0)
+      .map((limit) => `${formatNumber(limit.used)} used of ${limit.name}`)
     if (cleared.some(({ blockedMs }) => blockedMs > 0)) facts.push('a block')
-    const line = facts.length ? `Cleared ${facts.join(', and ')}` : 'Nothing to clear: the client had used nothing, and was not blocked'
+    const line = facts.length
+      ? `Cleared ${facts.join(', and ')}`
+      : 'Nothing to clear: the client had used nothing, and was not blocked'
     return { json: { cleared }, lines: [line] }
   },
 }

@@ -106,7 +106,12 @@ function describeCommand({ usage, summary, details, options }: Command): string[
 
 function describeOptions(options: typeof COMMON_OPTIONS): string[] {
   const list = alignPairs(Object.entries(options).map(([name, { value = '', help }]) => [`--${name} ${value}`, help]))
-  return ['', ...list, '', 'The exit code is 0 if all went well, 1 after a failure, and 2 for a mistake in the command.']
+  return [
+    '',
+    ...list,
+    '',
+    'The exit code is 0 if all went well, 1 after a failure, and 2 for a mistake in the command.',
+  ]
 }
 
 function alignPairs(pairs: [string, string][]): string[] {

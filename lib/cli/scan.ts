@@ -1,6 +1,6 @@
 import { withDeadline } from '../redis/deadline'
 import { withoutData } from '../redis/errors'
-import { describeAddress, mastersOf } from '../redis/topology'
+import { describeAddress, keyOnEachShard, masterOf, shardOf } from '../redis/topology'
 import { performance } from '../shared/timers'
 import { type Connection, scopeOf } from './command'
 import { formatNumber } from './output'
@@ -9,7 +9,15 @@ import { formatNumber } from './output'
 const KEYS_PER_STEP = 500
 const PROGRESS_INTERVAL_MS = process.stderr.isTTY ? 100 : 1000
 
-export type Master = ReturnType<typeof mastersOf>[number]
+export type Master = NonNullable<ReturnType<typeof masterOf>>
+
+/** Every shard that has slots. ioredis forgets the client of a master that it cannot reach. */
+export function listShards({ redis }: Connection): { address: string; master: Master | undefined }[] {
+  return keyOnEachShard(redis, '').map((key) => ({
+    address: shardOf(redis, key) || describeAddress(redis),
+    master: masterOf(redis, key),
+  }))
+}
 
 /** Makes text match only itself in a pattern of SCAN. */
 export const escapePattern = (text: string) => text.replace(/[\\*?[\]]/g, '\\$&')
@@ -26,12 +34,13 @@ export async function scan(
   if (await scopeOf(connection).isShardedBehindAddress())
     return ["The address leads to several shards, which a scan cannot cover. Give each shard's own address in turn"]
 
-  const masters = mastersOf(connection.redis)
+  const shards = listShards(connection)
   const ask = <Reply>(command: Promise<Reply>) => withDeadline(connection.timeout, () => command)
   const gaps: string[] = []
   let shownAt = performance.now()
-  for (const [index, master] of masters.entries()) {
+  for (const [index, { address, master }] of shards.entries()) {
     try {
+      if (!master) throw new Error('it cannot be reached')
       const size = await ask(master.dbsize())
       let [cursor, seen] = ['0', 0]
       do {
@@ -41,11 +50,11 @@ export async function scan(
         seen = Math.min(size, seen + KEYS_PER_STEP)
         if (performance.now() - shownAt < PROGRESS_INTERVAL_MS) continue
         shownAt = performance.now()
-        const shard = masters.length > 1 ? ` of shard ${index + 1} of ${masters.length}` : ''
+        const shard = shards.length > 1 ? ` of shard ${index + 1} of ${shards.length}` : ''
         showProgress(`Scanned ${formatNumber(seen)} of ${formatNumber(size)} keys${shard}`)
       } while (cursor !== '0')
     } catch (error) {
-      gaps.push(`Could not scan all of ${describeAddress(master)}: ${withoutData(error as Error).message}`)
+      gaps.push(`Could not scan all of ${address}: ${withoutData(error as Error).message}`)
     }
   }
   showProgress('')
@@ -59,9 +68,12 @@ function showProgress(text: string): void {
 }
 
 /** Sends one command for each key, in one write. A key that fails gives undefined. */
-export async function forEachKey(master: Master, keys: string[], ...command: [string, ...string[]]): Promise<unknown[]> {
-  const [name, ...words] = command
-  const replies = await master.pipeline(keys.map((key) => ['call', name, ...words, key])).exec()
+export async function forEachKey(
+  master: Master,
+  keys: string[],
+  command: (key: string) => string[],
+): Promise<unknown[]> {
+  const replies = await master.pipeline(keys.map((key) => ['call', ...command(key)])).exec()
   return (replies ?? []).map(([error, reply]) => (error ? undefined : reply))
 }
 

@@ -4,8 +4,9 @@ import { createUserSessions } from '../session/user-sessions'
 import { parseOptions } from '../shared/validate'
 import { type Command, type Connection, open } from './command'
 import { formatCount, formatNumber, table } from './output'
-import { escapePattern, scan } from './scan'
+import { escapePattern, forEachKey, scan } from './scan'
 
+const MAX_HEADER_BYTES = 65_536
 const MIGRATING =
   "The app is migrating from another store, and the sessions that are still there are out of this command's reach"
 
@@ -17,7 +18,7 @@ export function openSessionStore(connection: Connection): SessionStore {
 async function readCaveats(store: SessionStore, count: number): Promise<{ isMigrating: boolean; caveats: string[] }> {
   const { hasSessions, isMigrating } = await store.notes.read()
   const isEmpty = !hasSessions && count === 0
-  const empty = `No instance has noted a session under the prefix ${store.redis.prefix}. If the app has another, give --prefix`
+  const empty = `No instance has noted a session under the prefix ${store.redis.prefix}. If the app has another, give --prefix. In the migration phase 'prepare', all sessions are in the old store, out of this command's reach`
   return { isMigrating, caveats: isMigrating ? [MIGRATING] : isEmpty ? [empty] : [] }
 }
 
@@ -67,12 +68,16 @@ const count: Command = {
     const store = openSessionStore(connection)
     const start = store.records.key('-').slice(0, -'-}'.length)
     const counts = { signedIn: 0, anonymous: 0 }
-    const countOne = async (key: string) => {
-      // A record outlasts its logout for a while, so each is checked as a request would check it.
-      const session = await store.peekKey(key)
-      if (session) counts[session.header.device?.user ? 'signedIn' : 'anonymous']++
+    const countOne = async (record: unknown) => {
+      const header = store.records.parseHeader(/^[^\n]*\n/.exec(String(record))?.[0] ?? '')
+      // A record outlasts its logout for a while, so it counts only if it is still listed.
+      if (header && !header.marker && (await store.indexes.check(header, 'read')))
+        counts[header.device?.user ? 'signedIn' : 'anonymous']++
     }
-    const gaps = await scan(connection, `${escapePattern(start)}*}`, (keys) => Promise.all(keys.map(countOne)))
+    const gaps = await scan(connection, `${escapePattern(start)}*}`, async (keys, master) => {
+      const records = await forEachKey(master, keys, (key) => ['GETRANGE', key, '0', `${MAX_HEADER_BYTES}`])
+      await Promise.all(records.map(countOne))
+    })
     const total = counts.signedIn + counts.anonymous
     const { isMigrating, caveats } = await readCaveats(store, total)
     const line = `${formatCount(total, 'session')}: ${formatNumber(counts.signedIn)} signed in, ${formatNumber(counts.anonymous)} anonymous`

@@ -1,10 +1,9 @@
 import { withDeadline } from '../redis/deadline'
 import { type Health, health } from '../redis/health'
-import { mastersOf } from '../redis/topology'
 import { type Command, type Connection, open, type Result, scopeOf } from './command'
 import { parseInfo } from './doctor/server-checks'
 import { bar, formatBytes, formatNumber, table } from './output'
-import { escapePattern, forEachKey, PARTS, partOf, scan } from './scan'
+import { escapePattern, forEachKey, listShards, PARTS, partOf, scan } from './scan'
 
 interface Usage {
   keys: number
@@ -26,7 +25,7 @@ export const status: Command = {
 
     const parts = Object.fromEntries(PARTS.map((part): [string, Usage] => [part, { keys: 0, bytes: 0 }]))
     const gaps = await scan(connection, `${escapePattern(prefix)}*`, async (keys, master) => {
-      const sizes = await forEachKey(master, keys, 'MEMORY', 'USAGE')
+      const sizes = await forEachKey(master, keys, (key) => ['MEMORY', 'USAGE', key])
       keys.forEach((key, index) => {
         const usage = parts[partOf(key, prefix) ?? '']
         const size = sizes[index]
@@ -37,7 +36,11 @@ export const status: Command = {
     })
     const memory = await readMemory(connection)
     const hasCounts = gaps.length === 0 || Object.values(parts).some(({ keys }) => keys > 0)
-    const lines = [...head.lines, ...describeMemory(memory), ...(hasCounts ? ['', ...describeParts(parts, memory)] : [])]
+    const lines = [
+      ...head.lines,
+      ...describeMemory(memory),
+      ...(hasCounts ? ['', ...describeParts(parts, memory)] : []),
+    ]
     return {
       json: { ...state, memory, parts: hasCounts ? parts : undefined, gaps },
       lines: [...lines, ...gaps],
@@ -63,7 +66,8 @@ interface Memory {
 async function readMemory(connection: Connection): Promise<Memory | undefined> {
   if (await scopeOf(connection).isShardedBehindAddress()) return undefined
   const memory: Memory = { keys: 0, usedBytes: 0, maxBytes: 0, policy: undefined }
-  for (const master of mastersOf(connection.redis)) {
+  for (const { master } of listShards(connection)) {
+    if (!master) return undefined
     const asking = () => Promise.all([master.info('memory'), master.dbsize()])
     const [text = '', keys = 0] = await withDeadline(connection.timeout, asking).catch(() => [])
     const { used_memory: used, maxmemory = 0, maxmemory_policy: policy } = parseInfo(text)

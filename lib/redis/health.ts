@@ -1,10 +1,11 @@
+import { once } from 'node:events'
 import type { KitError } from '../shared/errors'
 import { optional, parseOptions } from '../shared/validate'
 import { isClosed } from './connect/ioredis-fixes'
 import { withDeadline } from './deadline'
 import { closedError, withoutData } from './errors'
 import { parsePrefix } from './keys'
-import { Pipeline } from './pipeline'
+import { type Lane, Pipeline } from './pipeline'
 import { type CommonOptions, commonOptions } from './scoped-client'
 import { defineScript } from './script'
 import { SAMPLE_KEYS, writeMarker } from './sharding'
@@ -47,38 +48,43 @@ export async function health(redis: CommonOptions['redis'], options?: HealthOpti
     settings.prefix === undefined ? (pipeline.firstPrefix ?? withKeyPrefix('erk:')) : withKeyPrefix(settings.prefix)
   const lane = pipeline.laneFor(timeout, prefix)
 
-  const shards: Health[] = []
-  const checkShard = async (key: string, index: number) => {
-    shards[index] = { status: 'down', reason: `Redis gave no answer within ${timeout} ms` }
-    try {
-      // The breaker is open for a read-only server too, which only a call can tell from a dead one.
-      const outage = lane.breaker.errorFor(pipeline.main, key)
-      if (outage && !lane.breaker.isAnswering(pipeline.main, key)) throw outage
-      const refusal = (await pipeline.callAlone(lane, tryWrite, [key])) as string
-      // An ordinary write lets the breaker see the refusal, so that an idle process leaves a demoted master too.
-      if (refusal) pipeline.call(lane, writeMarker, [key], []).catch(() => {})
-      shards[index] = refusal
-        ? degraded(`Redis refuses writes: ${withoutData(new Error(refusal)).message}`)
-        : { status: 'up' }
-    } catch (error) {
-      const { code, message } = error as KitError
-      shards[index] = code === 'ERK_REDIS_REFUSED' ? degraded(message) : { status: 'down', reason: message }
-    }
+  const results = new Map<string, Health>()
+  const check = async (key: string) => {
+    results.set(key, { status: 'down', reason: `Redis gave no answer within ${timeout} ms` })
+    results.set(key, await checkShard(pipeline, lane, key))
   }
+  const { client: main } = pipeline.main
   await withDeadline(timeout, async () => {
-    const keys = () => scratchKeys(pipeline.main.client, `${prefix}health:`, lane.sharding !== 'none')
-    // The shards are known only once the client has connected.
-    if (!lane.sharding || keys().length === 0) {
-      await checkShard(`${prefix}health:0`, 0)
-      if (shards[0]?.status === 'down') return
-      await pipeline.shardingOf(lane)
+    // The shards are known only once the client has connected, and this first check makes it connect.
+    if (!lane.sharding || (isCluster(main) && main.status !== 'ready')) {
+      const first = check(`${prefix}health:0`)
+      await (isCluster(main) ? Promise.race([first, once(main, 'ready').catch(() => first)]) : first)
+      if (!isCluster(main) && results.get(`${prefix}health:0`)?.status === 'down') return
     }
-    await Promise.all(keys().map(checkShard))
+    const isSharded = (await pipeline.shardingOf(lane)) !== 'none'
+    await Promise.all(scratchKeys(main, `${prefix}health:`, isSharded).map(check))
   }).catch(() => {})
 
+  const shards = [...results.values()]
   const worst = shards.find(({ status }) => status === 'down') ?? shards.find(({ status }) => status !== 'up')
   if (!worst) return { status: 'up' }
   return shards.every(({ status }) => status === 'down') ? worst : { ...worst, status: 'degraded' }
+}
+
+async function checkShard(pipeline: Pipeline, lane: Lane, key: string): Promise<Health> {
+  try {
+    // The breaker is open for a read-only server too, which only a call can tell from a dead one.
+    const outage = lane.breaker.errorFor(pipeline.main, key)
+    if (outage && !lane.breaker.isAnswering(pipeline.main, key)) throw outage
+    const refusal = (await pipeline.callAlone(lane, tryWrite, [key])) as string
+    if (!refusal) return { status: 'up' }
+    // An ordinary write lets the breaker see the refusal, so that an idle process leaves a demoted master too.
+    pipeline.call(lane, writeMarker, [key], []).catch(() => {})
+    return degraded(`Redis refuses writes: ${withoutData(new Error(refusal)).message}`)
+  } catch (error) {
+    const { code, message } = error as KitError
+    return code === 'ERK_REDIS_REFUSED' ? degraded(message) : { status: 'down', reason: message }
+  }
 }
 
 const degraded = (reason: string): Health => ({ status: 'degraded', reason })

@@ -44,7 +44,10 @@ describe.each(Object.keys(PLACES))('on %s', (name) => {
   test('sessions are listed, counted and ended, and no id is shown', async () => {
     const { app, common, json, run } = await deploy(server)
     const cookies = await times(30, (index) => signIn(app, index < 3 ? 'ada' : `user-${index}`))
-    const visitor = express().use(kit.session({ ...common, secret }), (req, res) => res.json((req.session.cart = [1])))
+    const visitor = express().use(kit.session({ ...common, secret }), (req, res) => {
+      req.session.cart = [1]
+      res.end()
+    })
     await request(await listen(visitor)).get('/')
     expect(await json('sessions', 'count')).toMatchObject({ count: 31, signedIn: 30, anonymous: 1 })
     expect(await json('sessions', 'list', 'ada')).toHaveLength(3)
@@ -79,7 +82,7 @@ describe.each(Object.keys(PLACES))('on %s', (name) => {
     const [{ resetMs: _, ...status }] = await limiter.inspect('client-9')
     expect(await json('limits', 'inspect', 'api', 'client-9')).toEqual([{ ...status, resetMs: expect.any(Number) }])
 
-    expect((await run(['limits', 'reset', 'api', 'client-0'])).stdout).toBe('Cleared 1 used of 100-in-1hr, and a block\n')
+    expect((await run(['limits', 'reset', 'api', 'client-0'])).stdout).toBe('Cleared 1 used of api, and a block\n')
     await until(async () => (await limiter.peek('client-0')).remaining === 100)
     expect((await run(['limits', 'reset', 'api', 'client-0'])).stdout).toMatch('Nothing to clear')
   })
@@ -108,7 +111,8 @@ describe.each(Object.keys(PLACES))('on %s', (name) => {
     expect(before).toMatchObject({ status: 'up', gaps: [], parts: { counters: { keys: 0, bytes: 0 } } })
     expect(before.parts.caches.bytes).toBeGreaterThan(2_000_000)
 
-    for (const answer of ['', 'n\n']) expect(await run(['cache', 'clear'], answer)).toMatchObject({ code: 1, stderr: /y\/N/ })
+    for (const answer of ['', 'n\n'])
+      expect(await run(['cache', 'clear'], answer)).toMatchObject({ code: 1, stderr: expect.stringMatching('y/N') })
     expect(await cache.get(0)).toHaveLength(10_000)
     expect((await run(['cache', 'clear'], 'y\n')).stdout).toMatch(/^Cleared the caches, and deleted \d{3} keys/)
     expect(await cache.get(0)).toBeUndefined()
@@ -127,7 +131,13 @@ describe('on any server', () => {
 
   test("no client's text steers the terminal, and a session id that serves as a key is hidden", async () => {
     const { common, json, run } = await deploy(server)
-    const limit = kit.rateLimit({ ...common, name: 'api', limit: 5, window: '1h', keyGenerator: (req) => req.query.key ?? `s/${req.sessionID}` })
+    const limit = kit.rateLimit({
+      ...common,
+      name: 'api',
+      limit: 5,
+      window: '1h',
+      keyGenerator: (req) => req.query.key ?? `s/${req.sessionID}`,
+    })
     const app = express().use(kit.session({ ...common, secret }), limit, (req, res) => {
       req.session.userId = 'ada'
       res.json(req.sessionID)
@@ -136,7 +146,11 @@ describe('on any server', () => {
     await agent.get('/').query({ key: 'a\x1b[2J\r\n\u202eb' }).set('User-Agent', 'x\x9b2J\ty')
     const { body: id } = await agent.get('/')
     await until(async () => (await json('limits', 'list')).length)
-    for (const words of [['limits', 'top', 'api'], ['sessions', 'list', 'ada'], ['limits', 'top', '\x1b[2J']]) {
+    for (const words of [
+      ['limits', 'top', 'api'],
+      ['sessions', 'list', 'ada'],
+      ['limits', 'top', '\x1b[2J'],
+    ]) {
       for (const { stdout, stderr } of [await run(words), await run([...words, '--json'])]) {
         expect(stdout + stderr).toMatch(/\\u00(1b|9b)/)
         expect((stdout + stderr).replaceAll('\n', '')).not.toMatch(/[\p{Cc}\u202e]/u)
@@ -148,8 +162,12 @@ describe('on any server', () => {
 
   test('a name that does not exist is an error that lists those that do', async () => {
     const { common, json, run } = await deploy(server)
-    expect(await run(['limits', 'top', 'api'])).toMatchObject({ code: 2, stderr: expect.stringMatching('give --prefix') })
-    for (const name of ['sign-in', 'search']) await kit.createLimiter({ ...common, name, limit: 1, window: '1m' }).consume('a')
+    expect(await run(['limits', 'top', 'api'])).toMatchObject({
+      code: 2,
+      stderr: expect.stringMatching('give --prefix'),
+    })
+    for (const name of ['sign-in', 'search'])
+      await kit.createLimiter({ ...common, name, limit: 1, window: '1m' }).consume('a')
     await until(async () => (await json('limits', 'list')).length === 2)
     for (const words of [['top'], ['inspect', 'a'], ['reset', 'a'], ['block', 'a', '1h']]) {
       const { code, stdout, stderr } = await run(['limits', words[0], 'api', ...words.slice(1)])
@@ -161,7 +179,9 @@ describe('on any server', () => {
     const { common, run } = await deploy(server)
     const migrateFrom = kit.connectRedisSessions({ redis: common.redis, phase: 'move' })
     await signIn(await listen(kitApp(common, { migrateFrom })), 'ada')
-    expect((await run(['sessions', 'end', 'ada'])).stdout).toMatch(/^Ended 1 session .*\n.*migrating.*out of this command's reach/)
+    expect((await run(['sessions', 'end', 'ada'])).stdout).toMatch(
+      /^Ended 1 session .*\n.*migrating.*out of this command's reach/,
+    )
   })
 
   test('--watch shows the ranking again', async () => {
@@ -224,16 +244,24 @@ test('a scan names the shard that it could not cover', async () => {
   const { masters } = await startCluster()
   await masters[2].stop()
   const { code, stdout } = await runCommand(['status', '--redis', masters[0].url])
-  expect([code, stdout]).toEqual([1, expect.stringMatching(`(?:.|\n)*Could not scan all of 127.0.0.1:${masters[2].port}`)])
+  expect([code, stdout]).toEqual([1, expect.stringContaining(`Could not scan all of 127.0.0.1:${masters[2].port}`)])
 })
 
 test('behind a proxy to several shards, changes work, and a scan says that it cannot', async () => {
-  const { app, json, run } = await deploy(await startLastTagProxy(await startShards()), { hashTag: 'last' })
+  const { app, json, run } = await deploy(await startLastTagProxy(await startShards()), {
+    hashTag: 'last',
+    onError() {},
+  })
   await signIn(app, 'ada')
   await request(app).get('/limit/fixed-window/ada').expect(200)
   expect(await json('sessions', 'end', 'ada')).toMatchObject({ ended: 1 })
   await until(async () => (await json('limits', 'inspect', 'fixed-window', 'ada'))[0].used === 1)
-  for (const words of [['status'], ['sessions', 'count'], ['limits', 'top', 'fixed-window'], ['cache', 'clear', '--yes']])
+  for (const words of [
+    ['status'],
+    ['sessions', 'count'],
+    ['limits', 'top', 'fixed-window'],
+    ['cache', 'clear', '--yes'],
+  ])
     expect(await run(words)).toMatchObject({ code: 1, stdout: expect.stringMatching('a scan cannot cover') })
 })
 

@@ -140,7 +140,8 @@ describe('an ACL', () => {
   })
 
   test("every command of the manual's is tried", () => {
-    const triedOtherwise = 'eval evalsha set ping info select client subscribe wait'.split(' ')
+    const triedOtherwise =
+      'eval evalsha set ping info select subscribe wait client|setname client|id client|tracking'.split(' ')
     const tried = [...COMMANDS.map((words) => words.split(' ')[0].toLowerCase()), ...triedOtherwise]
     expect(MANUAL_ACL.filter((rule) => rule.startsWith('+') && !tried.includes(rule.slice(1)))).toEqual([])
   })
@@ -189,8 +190,8 @@ test('it checks the outbox if DATABASE_URL is set', async () => {
 })
 
 test.each([
-  [[], 'The only command is doctor'],
-  [['redis://:hunter2@host'], 'The only command is doctor'],
+  [[], 'Give a command'],
+  [['redis://:hunter2@host'], 'no such command'],
   [['doctor'], 'set REDIS_URL'],
   [['doctor', 'http://:hunter2@host'], 'The URL must be like redis://'],
   [['doctor', '--redis://:hunter2@host'], 'Unknown option'],

@@ -10,7 +10,7 @@ const BROWSERS = ['Mozilla/5.0 (iPhone) Safari/605.1.15', 'python-requests/2.32.
 
 async function startShop() {
   const server = await startRedis({ args: ['--maxmemory', '64mb', '--maxmemory-policy', 'noeviction'] })
-  const common = { redis: await connect(server.url), timeout: '5s' }
+  const common = { redis: await connect(server.url), timeout: '5s', onError() {} }
   const app = express().set('trust proxy', 'loopback')
   const cost = (req) => Number(req.query.cost)
   const keyGenerator = (req) => req.params.customer
@@ -29,11 +29,10 @@ async function startShop() {
     const address = ['198.51.100.7', '203.0.113.99'][index]
     await request(url).post('/sign-in/42').set({ 'User-Agent': browser, 'X-Forwarded-For': address }).expect(200)
   }
-  for (const id of [7, 8]) await request(url).get(`/products/${id}`).expect(200)
   const cache = createCache(common)
   await times(300, (key) => cache.set(`report:${key}`, 'x'.repeat(80_000)))
   await until(async () => /api.*sign-in/s.test((await runCommand(['limits', 'list', '--redis', server.url])).stdout))
-  return server
+  return { url: server.url, shop: url }
 }
 
 /** Leaves out what differs from run to run. */
@@ -46,19 +45,19 @@ const shapeOf = (text) =>
     .replace(/ +/g, ' ')
 
 test.each(['docs/operations.md', 'README.md'])('the commands in %s print what it shows', async (page) => {
-  const { url } = await startShop()
+  const { url, shop } = await startShop()
   const file = path.join(checkout, page)
-  let manual = fs.readFileSync(file, 'utf8')
+  const manual = fs.readFileSync(file, 'utf8')
   const steps = [...manual.matchAll(/^\$ npx express-redis-kit (.*)\n((?:(?!\$ |```).*\n)*)/gm)]
   expect(steps.length).toBeGreaterThan(0)
   let isDemoted = false
-  for (const { 0: step, 1: words, 2: shown, index } of steps) {
+  for (const { 1: words, 2: shown, index } of steps) {
     if (!isDemoted && manual.slice(0, index).includes('### Redis failed over')) {
       const master = await startRedis({ args: ['--repl-diskless-sync-delay', '3600'] })
       isDemoted = await plainClient(url).replicaof(master.host, master.port)
     }
+    for (const id of [7, 8]) await request(shop).get(`/products/${id}`).expect(200)
     const { stdout, stderr } = await runCommand(words.split(' '), { REDIS_URL: url })
-    //GENERATE
     expect([words, shapeOf(stdout + stderr)]).toEqual([words, shapeOf(shown)])
   }
 })

@@ -60,7 +60,7 @@ test.each(Object.keys(REFUSALS))('under %s reads work, events tell of it, and al
   const admin = plainClient(server.url)
   const instances = await twoInstances(() => connect(server.url))
   const { a, common } = instances
-  await signIn(a, 'ada')
+  const cookie = await signIn(a, 'ada')
   const loadAt = async (kind) => (await request(a).get(`/cached/${kind}/key`).expect(200)).body.load
   const loads = [await loadAt('value'), await loadAt('page')]
   const events = []
@@ -70,6 +70,7 @@ test.each(Object.keys(REFUSALS))('under %s reads work, events tell of it, and al
   await REFUSALS[refusal].begin(admin)
   await request(a).post('/sign-in/bob').expect(503)
   const local = kit.createCache({ ...common, local: true, prefix: 'started-meanwhile:' })
+  await whoIs(a, cookie).expect(200, { user: 'ada' })
   expect([await loadAt('value'), await loadAt('page')]).toEqual(loads)
   expect(events).toEqual([expect.stringMatching(refusal)])
 

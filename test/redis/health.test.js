@@ -80,6 +80,11 @@ test('a Cluster is degraded without one master, and down without all', async () 
     child.kill('SIGCONT')
     await becomes(redis, 'up')
   }
+  await masters[2].stop()
+  for (const prefix of 'abcdef') {
+    const cold = open({ cluster: place.cluster.slice(0, 2), connectionName: prefix })
+    expect((await health(cold, { ...patient, prefix })).status).toBe('degraded')
+  }
   for (const master of masters) await master.stop()
   expect((await health(redis)).status).toBe('down')
 })
