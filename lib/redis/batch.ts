@@ -36,8 +36,6 @@ export interface Operation {
   readonly bulk: boolean
   /** Whether a call gets one reply for each of its keys, so that the keys can be sent apart. */
   readonly readsEachKey?: boolean
-  /** Whether a call with several keys fails at once in a moving slot, since its caller can work one key at a time. */
-  readonly callerSplitsKeys?: boolean | undefined
   /** Resolves with one reply or error for each call. */
   execute(calls: Call[], send: Send): Promise<unknown[]>
 }

@@ -115,8 +115,7 @@ export class Connection {
       if (Array.isArray(outcome)) return outcome
       if (this.#isSlotMoving(outcome)) {
         // Cluster refuses only commands with several keys, so the pipeline first tries the keys apart.
-        const callerSplits = batch.operation.callerSplitsKeys && batch.calls.some(({ keys }) => keys.length > 1)
-        if (batch.isDivisible || callerSplits || deadline.elapsedMs >= deadline.timeout) throw new SlotMoving()
+        if (batch.isDivisible || deadline.elapsedMs >= deadline.timeout) throw new SlotMoving()
       } else if (isReply(outcome)) throw outcome
       else if (writtenTo && !batch.operation.idempotent) throw new LostReply()
       else if (++failedAttempts === MAX_ATTEMPTS) throw outcome

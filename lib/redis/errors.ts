@@ -37,11 +37,6 @@ export class SlotMoving extends Error {
 /** The batch was not sent, because a deletion of one of its keys has to be repeated first. */
 export class DeletionDue extends Error {}
 
-/** Whether a call failed because Cluster is moving its slot. Calls with one key each would work. */
-export function isSlotMoving({ cause, message }: KitError): boolean {
-  return (cause as Error | undefined)?.name === 'SlotMoving' || KEY_LEFT_SLOT.test(message)
-}
-
 export function isReply(error: Error): boolean {
   return error.name === 'ReplyError'
 }

@@ -11,7 +11,7 @@ import { type Lane, Pipeline } from './pipeline'
 import { waitForReplicas } from './replicas'
 import type { Script } from './script'
 import { routingKey } from './sharding'
-import { type Client, keyOnEachShard, keyOnSameShard, shardOf } from './topology'
+import { type Client, keyOnEachShard, keyOnSameShard } from './topology'
 import { Tracking, type TrackingListener } from './tracking'
 
 /** The options that every part takes. */
@@ -192,12 +192,6 @@ export class ScopedClient {
   /** One of `candidates` that lies on the same shard as `key`, or else the first. */
   keyOnSameShard(candidates: Keys, key: string): string {
     return keyOnSameShard(this.#pipeline.main.client, candidates, key)
-  }
-
-  /** False until a Cluster has said where `key` lies. `keyOnSameShard` can only guess before that. */
-  knowsShardOf(key: string): boolean {
-    const { client } = this.#pipeline.main
-    return !client.isCluster || shardOf(client, key) !== ''
   }
 
   /** Follows the changes to all keys of the given kinds, until the client is closed. */

@@ -8,7 +8,7 @@ export interface Script<Reply = unknown> extends Operation {
   readonly reply?: Reply
 }
 
-interface BatchScriptOptions {
+interface ScriptOptions {
   /** Whether strings in the reply arrive as Buffers. */
   binary?: boolean
   /**
@@ -20,11 +20,6 @@ interface BatchScriptOptions {
   idempotent?: boolean
   /** Whether calls use the connection for large values. Calls with large arguments always do. */
   bulk?: boolean
-  /** See `Operation`. */
-  callerSplitsKeys?: boolean
-}
-
-interface ScriptOptions extends BatchScriptOptions {
   /** Lua that runs once for a batch, before its calls. It sees the keys of them all as KEYS. */
   setup?: string
 }
@@ -58,8 +53,8 @@ const PRELUDE = `
  * A call must not touch a key after deleting it, because Cluster refuses that while the key's slot is moving.
  */
 export function defineScript<Reply>(body: string, options: ScriptOptions = {}): Script<Reply> {
-  const { setup = '', distinct = 0 } = options
-  const lua = `
+  const { setup = '', distinct = 0, binary = false, idempotent = false, bulk = false } = options
+  const source = `${PRELUDE}
     ${setup}
     local function call(KEYS, ARGV)
       ${body}
@@ -82,19 +77,6 @@ export function defineScript<Reply>(body: string, options: ScriptOptions = {}): 
       callsDone = callsDone + callCount
     end
     return replies`
-  return defineBatchScript(lua, options)
-}
-
-/**
- * Defines a script that loops over a batch's calls itself. That is for the busiest paths: it costs Redis less than
- * `defineScript`, and one command can serve all the calls. An error that `lua` raises fails the whole batch, so it must
- * use `redis.pcall` for a command that one bad key can fail.
- *
- * KEYS: the keys of each call in turn. ARGV: see `packArguments`. Returns a list with a reply or error for each call.
- */
-export function defineBatchScript<Reply>(lua: string, options: BatchScriptOptions = {}): Script<Reply> {
-  const { binary = false, distinct = 0, idempotent = false, bulk = false, callerSplitsKeys } = options
-  const source = `${PRELUDE}\n${lua}`
   const sha = createHash('sha1').update(source).digest('hex')
 
   function execute(calls: Call[], send: Send): Promise<unknown[]> {
@@ -108,7 +90,7 @@ export function defineBatchScript<Reply>(lua: string, options: BatchScriptOption
       return send('eval', args.with(0, source), binary)
     }) as Promise<unknown[]>
   }
-  return { idempotent, bulk, callerSplitsKeys, execute }
+  return { idempotent, bulk, execute }
 }
 
 /**
