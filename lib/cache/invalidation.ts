@@ -53,8 +53,15 @@ export class Invalidation {
     return this.#run(this.#jobsFor(this.keys.clearTags), [], [], true)
   }
 
+  /** Each tag is remembered and repeated on its own. The first time, one append serves them all. */
   #jobsFor(tags: string[]): Job[] {
-    return Array.from(new Set(tags), (tag) => [[tag], this.#deleteTag])
+    const unique = [...new Set(tags)]
+    let logging: Promise<void> | undefined
+    const deletion: Deletion = (evalScript, [tag]) => {
+      logging ??= this.log.append(unique, evalScript)
+      return unlinkAfter(logging, evalScript, tag)
+    }
+    return unique.map((tag) => [[tag], deletion, this.#deleteTag])
   }
 
   async #run(jobs: Job[], tags: string[], paths: string[] = [], all = false): Promise<void> {
@@ -88,14 +95,17 @@ export class Invalidation {
     await this.#deleteTag(evalScript, [tag as string])
   }
 
-  /** The tag is deleted even if the log's shard is down. */
-  readonly #deleteTag: Deletion = async (evalScript, [tag]) => {
-    dropLocalCopies(tag)
-    try {
-      await this.log.append([tag], evalScript)
-    } finally {
-      await unlink(evalScript, tag)
-    }
+  readonly #deleteTag: Deletion = (evalScript, [tag]) =>
+    unlinkAfter(this.log.append([tag], evalScript), evalScript, tag)
+}
+
+/** The tag is deleted even if the log's shard is down. */
+async function unlinkAfter(logging: Promise<void>, evalScript: EvalScript, tag: string): Promise<void> {
+  dropLocalCopies(tag)
+  try {
+    await logging
+  } finally {
+    await unlink(evalScript, tag)
   }
 }
 

@@ -58,6 +58,7 @@ export class Lookup extends Visit {
         case 'try':
           return this.#forward({ found, page: decision.page, lease: found.lease })
         case 'load': {
+          if (found.lease) return this.#forward({ found, lease: found.lease })
           const next = await this.#loadOrWait(found, decision.page)
           if (typeof next === 'string') return next
           found = next
@@ -88,7 +89,7 @@ export class Lookup extends Visit {
   /** Resolves with the outcome if the request has been dealt with, and otherwise with what to decide on next. */
   async #loadOrWait(found: Found, page: Page | undefined): Promise<Outcome | Found> {
     const { res, config } = this
-    const handedOver = this.isDetached && !found.lease ? this.refreshes.takeLease(found.key) : undefined
+    const handedOver = this.isDetached ? this.refreshes.takeLease(found.key) : undefined
     const claim = handedOver ?? (await config.store.claim(found, this))
     if (claim instanceof Lease) {
       // A page that was invalidated since it was read must not come back through a 304.
