@@ -149,14 +149,13 @@ class ResponseGate implements Gate {
   onCall(method: Call['method'], args: unknown[]): unknown {
     const isOpen = this.#passed === 'end' && !this.#sentState?.putsOffCalls
     if (isOpen || this.#letsCallsThrough) return this.#earlier[method].apply(this.res, args)
-    if (method === 'end' && !this.status && this.isOnTop && this.parts.length === 1 && this.#holder.letsPass?.()) {
-      this.#pass(method, args)
-      this.#passed = 'end'
-      this.ended = true
-      return undefined
-    }
     const call = new Call(method, args)
     assertValidChunk(this.res, call, this.ended)
+    if (method === 'end' && !this.status && this.isOnTop && this.parts.length === 1 && this.#holder.letsPass?.()) {
+      this.#passed = 'end'
+      this.ended = true
+      return this.#pass(method, args)
+    }
     if (this.#sentState?.putsOffCalls) return this.#sentState.putOff(() => this.onCall(method, args), method)
     if (this.#passed === 'nothing' && !this.#released) this.#collectHead()
     return this.#accept(call)

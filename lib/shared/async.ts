@@ -1,20 +1,5 @@
 import { clearTimeout, setTimeout } from './timers'
 
-/** Runs tasks with the same name one after another, whether or not the earlier ones fail. */
-export class TaskQueues {
-  readonly #last = new Map<string, Promise<unknown>>()
-
-  run<Result>(name: string, task: () => Promise<Result>): Promise<Result> {
-    const result = this.#last.get(name)?.then(task) ?? task()
-    const remove = () => {
-      if (this.#last.get(name) === last) this.#last.delete(name)
-    }
-    const last = result.then(remove, remove)
-    this.#last.set(name, last)
-    return result
-  }
-}
-
 /** Settles like `work`, or with the result of `onTimeout` if `work` takes too long. `onTimeout` must not fail. */
 export function withTimeout<Result>(
   work: Promise<Result>,

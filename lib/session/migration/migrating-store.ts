@@ -3,8 +3,9 @@ import type { StoreSettings } from '../options'
 import { type Group, groupsOf, withoutEntries } from '../store/groups'
 import type { CheckMode } from '../store/indexes'
 import { subjectsOf } from '../store/logouts'
+import type { Listing } from '../store/reader'
 import type { Content, Device, EndOptions, Header, Loaded, ParsedLine, Stored, Swap } from '../store/records'
-import { type Draft, type Listing, SessionStore } from '../store/store'
+import { type Draft, SessionStore } from '../store/store'
 import { MAX_COOKIE_AGE_MS, slackOf } from '../store/timeouts'
 import type { SessionInfo } from '../types'
 import { deriveDevice, toOldData } from './convert'
@@ -104,7 +105,7 @@ class MigratingStore extends SessionStore {
 
   /** A session in the old store has no entry to lose. A logout deletes it, which the compare-and-set notices. */
   override async signOut(id: string, stored: Stored): Promise<boolean> {
-    if (isUnmoved(stored)) return super.signOut(id, stored).then(() => true)
+    if (isUnmoved(stored)) return true
     // An instance without the kit may have written the original back.
     return this.#oldStoreFirst(this.#deleteOriginal(id), () => super.signOut(id, stored))
   }

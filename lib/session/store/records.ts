@@ -74,6 +74,8 @@ export interface WriteOptions {
   isForced?: boolean
 }
 
+export const KEEP_TTL: WriteOptions = { ttl: 'keep' }
+
 /** Which record `end` may delete, and what it leaves. */
 export interface EndOptions {
   /** Spares a session that began after this time. */
@@ -125,13 +127,18 @@ const readScript = defineScript<string | null>(
  */
 const writeScript = defineScript<number | string | null>(
   `local key, expected, record, ttl = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
+  if ttl == 'keep' then
+    -- The usual write meets no conflict, so it takes one command. Nobody can see the record before it is put back.
+    local before = redis.pcall('SET', key, record, 'XX', 'KEEPTTL', 'GET')
+    if before == expected then return 0 end
+    if type(before) == 'string' then redis.call('SET', key, before, 'KEEPTTL') end
+    if type(before) ~= 'table' then return before end
+    local current = getRecord(key)
+    return current == expected and before or current
+  end
   if expected ~= '${ANY_RECORD}' then
     local current = getRecord(key)
     if (current or '${NO_RECORD}') ~= expected then return current end
-  end
-  if ttl == 'keep' then
-    redis.call('SET', key, record, 'KEEPTTL')
-    return 0
   end
   local isNew = string.sub(record, 1, 2) == '0,'
   if isNew then record = int(now()) .. string.sub(record, 2) end

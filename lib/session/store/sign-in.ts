@@ -23,19 +23,22 @@ export async function createSession(store: SessionStore, ids: Ids, draft: Draft)
 /** Signs in, signs out or switches users, and keeps the id. */
 export async function changeUser(store: SessionStore, ids: Ids, write: Write): Promise<Outcome> {
   let current: Stored | undefined = write.lastKnown
-  let isSignedOut = false
+  /** The `createdAt` of the record whose user this has signed out. A retry must not take that for another's logout. */
+  let signedOut: number | undefined
   for (let attempt = 1; current && !current.header.marker; attempt++) {
     assertAttemptsLeft(attempt)
     if (!isSameSignIn(write.base.header, current.header)) return ENDED
     const draft = write.apply(current)
+    const { device, createdAt } = current.header
     // If the entry is gone already, a logout came first, and the data must not live on without it.
-    if (current.header.device?.user) isSignedOut ||= await store.signOut(ids.id, current)
-    if (!isSignedOut && (current.header.device?.user || !(await store.isListed(current)))) return ENDED
+    const isValid = device?.user ? signedOut === createdAt || store.signOut(ids.id, current) : store.isListed(current)
+    if (!(await isValid)) return ENDED
+    if (device?.user) signedOut = createdAt
     const result = await store.swap(ids.id, current, draft)
     if (result.stored) return finishSignIn(store, ids, draft, result.stored)
     current = result.current
   }
-  return isSignedOut ? ENDED : outcomeOfMarker(store, ids.id, current)
+  return signedOut === undefined ? outcomeOfMarker(store, ids.id, current) : ENDED
 }
 
 /** Moves a session to a new id, for a sign-in or for `rotate()`. */

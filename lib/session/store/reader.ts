@@ -1,0 +1,182 @@
+import { ScopedClient } from '../../redis/scoped-client'
+import { createLru } from '../../shared/maps'
+import { performance } from '../../shared/timers'
+import { traced } from '../../shared/tracing'
+import type { StoreSettings } from '../options'
+import { tryFindUser } from '../user-id'
+import { type Group, groupsOf, isInGroup, joinGroups, withoutEntries } from './groups'
+import { type CheckMode, type Entry, Indexes } from './indexes'
+import { Logouts } from './logouts'
+import { Notes } from './notes'
+import { OldIds } from './old-ids'
+import { type Header, KEEP_TTL, type Loaded, type ParsedLine, parseAs, Records, type Stored } from './records'
+import { resolveTimeouts, slackOf } from './timeouts'
+import { slotOf, type Version, Versions } from './versions'
+
+const MAX_KNOWN_SESSIONS = 50_000
+/** A revoked record stays this long, so that `sessionStore.set` with a copy of its data is not taken for a sign-in. */
+const REVOKED_RECORD_TTL_MS = 10_000
+
+/** A session that this process has checked. It never makes one valid: Redis is asked on every read. */
+interface Known extends ParsedLine {
+  /** The record, and for a listed session its version. */
+  keys: [string] | [string, string]
+  version: Version | undefined
+  hasSlid: boolean
+  /** When the check began, on the clock of `performance.now()`. */
+  checkedAt: number
+  dueAt: number
+}
+
+/** What the indexes say of a session. */
+export type Listing = Promise<{ isListed: boolean; version: Version | undefined; checkedAt: number }>
+
+/** Loads sessions. One is valid if its record exists, and every index that its header names lists it. */
+export class SessionReader {
+  readonly redis: ScopedClient
+  readonly records: Records
+  readonly indexes: Indexes
+  readonly versions: Versions
+  readonly logouts: Logouts
+  readonly oldIds: OldIds
+  readonly notes: Notes
+  readonly #known = createLru<Known>(MAX_KNOWN_SESSIONS)
+
+  constructor(
+    readonly settings: StoreSettings,
+    /** The `maxAge` of the app's cookie. Null if there is none, or if it differs from request to request. */
+    readonly appMaxAge: number | null = null,
+  ) {
+    const timeouts = resolveTimeouts(settings, appMaxAge)
+    this.redis = new ScopedClient(settings)
+    this.records = new Records(this.redis, timeouts)
+    this.indexes = new Indexes(this.redis)
+    this.versions = new Versions(this.redis, timeouts.idle)
+    this.logouts = new Logouts(this.redis, this, settings.waitForReplicas)
+    this.oldIds = new OldIds(this.records)
+    this.notes = new Notes(this.redis, settings.migrateFrom !== undefined)
+  }
+
+  /** Resolves with the session if it is valid, or with the marker of an old id. Until a slide is due, that is one MGET. */
+  @traced('session.load', (found) => (found ? 'found' : 'missing'))
+  load(id: string, slides: boolean): Promise<Loaded | undefined> {
+    const known = this.#known.get(id)
+    if (!known || performance.now() >= known.dueAt || (slides && !known.hasSlid)) return this.#check(id, slides, known)
+    return this.redis.mgetText(known.keys).then(([record, version]) => {
+      const isListed = !known.version || this.versions.holds(known.version, version)
+      const loaded = isListed && record && parseAs(record, known)
+      return loaded || this.#check(id, slides, known)
+    })
+  }
+
+  /** Resolves with what is stored, even if it has been revoked. `likely` spares parsing a header that is known. */
+  read(id: string, slides: boolean, likely?: ParsedLine): Promise<Loaded | undefined> {
+    return this.records.read(id, slides, likely)
+  }
+
+  /** Whether every index that the header names still lists the session. */
+  isListed({ header }: Stored, mode: CheckMode = 'read'): Promise<boolean> {
+    return this.indexes.check(header, mode)
+  }
+
+  /** Checks a record against the indexes. `listing` is a check of them that is under way already. */
+  protected async validate(id: string, found: Loaded, slides: boolean, listing?: Listing): Promise<Loaded | undefined> {
+    const { header } = found
+    if (header.marker) return this.#validateMarker(id, found)
+    const { isListed, version, checkedAt } = await (listing ?? this.checkListing(header, slides))
+    if (!isListed) {
+      // Another request may have moved the session to other entries since it was read.
+      const again = await this.records.read(id, false)
+      if (again && again.line !== found.line) return this.validate(id, again, slides)
+      const ttlMs = Math.min(REVOKED_RECORD_TTL_MS, header.timeouts.idle)
+      if (again) this.records.expire(id, again.revision, ttlMs).catch(() => {})
+      return undefined
+    }
+    const user = header.left ? header.device?.user || undefined : tryFindUser(this.settings.userId, found.data)
+    void this.notes.share(Boolean(user ?? header.device?.user))
+    const groups = groupsOf(this.settings.indexes, user, found.data)
+    if (!groups.every((group) => isInGroup(header, group))) return this.#adopt(id, found, user, groups)
+    this.remember(id, found, version, slides, checkedAt)
+    return found
+  }
+
+  protected async checkListing(
+    header: Header,
+    slides: boolean,
+    slot = header.device && slotOf(header.device),
+  ): Listing {
+    const checkedAt = performance.now()
+    if (slot === undefined) return { isListed: true, version: undefined, checkedAt }
+    const version = this.versions.lastRead(slot) ?? (await this.versions.read(slot))
+    return { isListed: await this.indexes.check(header, slides ? 'slide' : 'read'), version, checkedAt }
+  }
+
+  protected remember(
+    id: string,
+    from: Stored | Known,
+    version: Version | undefined,
+    hasSlid: boolean,
+    checkedAt: number,
+  ): void {
+    const { header } = from
+    const dueAt = checkedAt + slackOf(header.timeouts.idle)
+    if ('keys' in from) {
+      Object.assign(from, { version, hasSlid, checkedAt, dueAt })
+      return
+    }
+    // In V8 a substring keeps its whole parent string alive, so this is a copy and not a slice of the record.
+    const line = Buffer.from(from.line).toString()
+    const key = this.records.key(id)
+    const keys: Known['keys'] = version ? [key, version.key] : [key]
+    // A long header takes the place of several.
+    this.#known.set(id, { line, header, keys, version, hasSlid, checkedAt, dueAt }, { size: 1 + (line.length >> 8) })
+  }
+
+  async #check(id: string, slides: boolean, known: Known | undefined): Promise<Loaded | undefined> {
+    // The entries that the session had last time are checked in the same round trip, unless it may have expired since.
+    if (!known || performance.now() >= known.checkedAt + known.header.timeouts.idle) {
+      const found = await this.read(id, slides)
+      return found && this.validate(id, found, slides)
+    }
+    const listing = this.checkListing(known.header, slides, known.version?.slot)
+    const [found, { isListed, version, checkedAt }] = await Promise.all([this.read(id, slides, known), listing])
+    const isAsKnown = found?.line === known.line
+    // Without the app's indexes, a signed-in session belongs to no group that its header could lack.
+    if (isAsKnown && isListed && !this.settings.indexes && known.header.device?.user) {
+      void this.notes.share(true)
+      this.remember(id, known, version, slides, checkedAt)
+      return found
+    }
+    this.#known.delete(id)
+    if (!found && isListed && known.header.device) void this.indexes.discardUnshared(known.header.device)
+    return found && this.validate(id, found, slides, isAsKnown ? listing : undefined)
+  }
+
+  /** The marker of a sign-in ends with that sign-in. */
+  async #validateMarker(id: string, found: Loaded): Promise<Loaded | undefined> {
+    const marker = await this.oldIds.settle(id, found)
+    const successor = marker?.header.marker?.successor
+    return successor && !(await this.indexes.check({ ...found.header, device: successor }, 'read')) ? undefined : marker
+  }
+
+  /** Lists a session that was stored before the app had its present `userId` or `indexes`, unless a logout has come since. */
+  async #adopt(id: string, found: Loaded, user: string | undefined, groups: Group[]): Promise<Loaded | undefined> {
+    const before = found.header
+    // A session that is listed under another user stays so until its next write, and each read asks for the marks.
+    const isRelisted = user !== undefined && !before.device?.user
+    const header = joinGroups(isRelisted ? withoutEntries(before) : before, groups)
+    // The session stays readable while Redis refuses writes.
+    const added = await this.indexes.add(header, before, '\n').catch((): Entry[] => [])
+    const unlisted = groups.filter((group) => !isInGroup(before, group))
+    if (await this.logouts.cameAfter(before.createdAt, unlisted)) {
+      await this.logouts.endSession(id, header).catch(this.redis.report)
+      return undefined
+    }
+    if (!added.length) return found
+    const result = await this.records.write(id, found.revision, { ...found, header }, KEEP_TTL)
+    await this.indexes.discard(result.stored ? this.indexes.entriesOf(before, header) : added)
+    return result.stored
+      ? { ...result.stored, data: found.data }
+      : result.current && this.validate(id, result.current, false)
+  }
+}
