@@ -1,9 +1,10 @@
 import { isIPv4, isIPv6 } from 'node:net'
-import type { Application, Request } from 'express'
+import type { Application, Request, Response } from 'express'
 import { IPv6 } from 'ipaddr.js'
 import proxyAddr from 'proxy-addr'
 import { userIdToString } from '../shared/ids'
 import { badOption, integer, isWord } from '../shared/validate'
+import type { FromRequest } from './types'
 import type { Validator } from './validations'
 
 /** Captures the address in `1.2.3.4:80`, `[::1]:80`, `[::1]`, and the `::ffff:1.2.3.4` of a dual-stack server. */
@@ -30,17 +31,46 @@ export function isKeysByName(keys: unknown): keys is Record<string, unknown> {
   return typeof keys === 'object' && keys !== null && !Array.isArray(keys) && userIdToString(keys) === undefined
 }
 
-/** Returns the result of a `keyGenerator` as a key, or undefined if it cannot be one. */
-export function keyFromGenerator(req: Request, result: unknown, validator: Validator): string | undefined {
-  const key = userIdToString(result)
-  if (!key) return void validator.reportOnce('missingKey')
-  if (key.includes(':') && key === req.ip) validator.reportOnce('keyGeneratorIpFallback')
-  if (!req.headers['x-forwarded-for'] || !guessesAddress(req)) return key
+/** Calls a `keyGenerator`. Gives its result as a key, or undefined if it cannot be one. */
+export function keyFromGenerator(
+  req: Request,
+  res: Response,
+  keyGenerator: FromRequest<unknown>,
+  validator: Validator,
+): string | undefined | Promise<string | undefined> {
+  if (guessesAddress(req) && findPublicAddress(req) !== req.ip)
+    return withPublicAddress(req, validator, async () => toKey(req, await keyGenerator(req, res), validator))
+  const result = keyGenerator(req, res)
+  if (typeof result === 'string') return toKey(req, result, validator)
+  return Promise.resolve(result).then((id) => toKey(req, id, validator))
+}
 
-  // A key that is only `req.ip` would be as wrong as `req.ip` is.
-  const subnet = Number(/\/(\d{1,3})$/.exec(key)?.[1])
-  const isAddress = key === req.ip || key === normalizeAddress(req.ip, subnet <= 128 && subnet)
-  return isAddress ? keyFromAddress(req, subnet <= 128 ? subnet : DEFAULT_SUBNET, validator) : key
+function toKey(req: Request, id: unknown, validator: Validator): string | undefined {
+  const key = userIdToString(id)
+  if (!key) validator.reportOnce('missingKey')
+  else if (key.includes(':') && key === req.ip) validator.reportOnce('keyGeneratorIpFallback')
+  return key || undefined
+}
+
+/** A key that is made from `req.ip` would be as wrong as `req.ip` is, so that is put right while `work` runs. */
+async function withPublicAddress<Result>(
+  req: Request,
+  validator: Validator,
+  work: () => Promise<Result>,
+): Promise<Result> {
+  const own = Object.getOwnPropertyDescriptor(req, 'ip')
+  const address = normalizeAddress(findPublicAddress(req), false) ?? req.socket.remoteAddress
+  const get = () => {
+    checkTrustProxy(req, validator)
+    return address
+  }
+  Reflect.defineProperty(req, 'ip', { get, configurable: true })
+  try {
+    return await work()
+  } finally {
+    if (own) Reflect.defineProperty(req, 'ip', own)
+    else Reflect.deleteProperty(req, 'ip')
+  }
 }
 
 /**
@@ -49,11 +79,8 @@ export function keyFromGenerator(req: Request, result: unknown, validator: Valid
  */
 export function keyFromAddress(req: Request, ipv6Subnet: number | false, validator: Validator): string {
   const { headers, socket } = req
-  const trustProxy: unknown = req.app.get('trust proxy')
-  const isForwarded = Boolean(headers['x-forwarded-for'])
-  const address = isForwarded && guessesAddress(req) ? findPublicAddress(req) : req.ip
-  if (trustProxy === true) validator.reportOnce('trustProxy')
-  if (!trustProxy && isForwarded) validator.reportOnce('xForwardedForHeader')
+  const address = guessesAddress(req) ? findPublicAddress(req) : req.ip
+  checkTrustProxy(req, validator)
   if (headers.forwarded && address === socket.remoteAddress) validator.reportOnce('forwardedHeader')
 
   const key = normalizeAddress(address, ipv6Subnet)
@@ -62,11 +89,19 @@ export function keyFromAddress(req: Request, ipv6Subnet: number | false, validat
   return normalizeAddress(socket.remoteAddress, ipv6Subnet) ?? 'unknown'
 }
 
+function checkTrustProxy({ app, headers }: Request, validator: Validator): void {
+  const trustProxy: unknown = app.get('trust proxy')
+  if (trustProxy === true) validator.reportOnce('trustProxy')
+  if (!trustProxy && headers['x-forwarded-for']) validator.reportOnce('xForwardedForHeader')
+}
+
 /**
- * Whether the app has not said which proxies are its own. With `trust proxy` true, `req.ip` is whatever the client wrote.
- * With it unset, `req.ip` is the proxy. Any other setting is the app's word, and so is a `req.ip` of its own making.
+ * Whether the request was forwarded, and the app has not said which proxies are its own. With `trust proxy` true, `req.ip`
+ * is whatever the client wrote. With it unset, `req.ip` is the proxy. Any other setting is the app's word, and so is a
+ * `req.ip` of its own making.
  */
 function guessesAddress(req: Request): boolean {
+  if (!req.headers['x-forwarded-for']) return false
   const trustsAll = req.app.get('trust proxy') === true
   return (trustsAll || isTrustProxyUnset(req.app)) && req.ip === proxyAddr(req, () => trustsAll)
 }

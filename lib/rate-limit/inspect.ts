@@ -97,10 +97,12 @@ function listQuotas({ policies, apiName, store }: RateLimiter, keys: unknown): Q
  */
 async function matchRecord(limiter: RateLimiter): Promise<RateLimiter> {
   const { apiName, settings, policies, redis, storedName } = limiter
-  if (!settings.name || policies.every((policy) => limiter.local.record.has(policy))) return limiter
+  if (!settings.name || limiter.hasRun) return limiter
+  const hasOwnLimit = !settings.hasDefaultLimit
+  if (hasOwnLimit && policies.every((policy) => limiter.local.record.has(policy))) return limiter
   const recorded = (await readDefinition(redis, storedName))?.policies ?? []
   const isRecorded = (own: Policy) => recorded.some((other) => identify(other) === identify(own))
-  if (recorded.length === 0 || policies.some(isRecorded)) return limiter
+  if (recorded.length === 0 || (hasOwnLimit && policies.some(isRecorded))) return limiter
 
   const [own] = policies as [Policy]
   const { window, algorithm, timeZone } = own.settings

@@ -26,6 +26,7 @@ export interface LimiterSettings extends Settings<typeof commonOptions> {
   name?: string
   onOutage?: 'local' | 'allow' | 'deny'
   dryRun?: boolean
+  hasDefaultLimit?: boolean
 }
 
 const OUTAGE_RETRY_AFTER_MS = 1000
@@ -42,9 +43,9 @@ export class RateLimiter {
   readonly local: Local
   /** The name in its keys. A dry run is stored apart, so that it never touches a live limiter with the same name. */
   readonly storedName: string
+  hasRun = false
   readonly #name: string
   readonly #namesakes: Namesakes | undefined
-  #hasRun = false
   #hasReportedCost = false
 
   constructor(
@@ -110,8 +111,8 @@ export class RateLimiter {
 
   /** From its first use on, a limiter is recorded, and the unnamed ones that are created like it share its counts. */
   noteUse(): void {
-    if (this.#hasRun) return
-    this.#hasRun = true
+    if (this.hasRun) return
+    this.hasRun = true
     this.local.record.add(this.policies)
     if (this.#namesakes) this.#namesakes.isInUse = true
   }

@@ -56,8 +56,8 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
         for (const { policy, keyGenerator, cost, sameKeyAs, sameCostAs, getPlan } of limits) {
           let clientKey = sameKeyAs === undefined ? undefined : quotas[sameKeyAs]?.clientKey
           if (!clientKey && keyGenerator) {
-            const result = keyGenerator(req, res)
-            clientKey = keyFromGenerator(req, typeof result === 'string' ? result : await result, validator)
+            const key = keyFromGenerator(req, res, keyGenerator, validator)
+            clientKey = typeof key === 'string' ? key : await key
           }
           clientKey ??= keyFromAddress(
             req,

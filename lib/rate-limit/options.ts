@@ -173,6 +173,7 @@ export function parseMiddlewareOptions(options: RateLimitOptions) {
     ...given,
     subnet: subnetOf(given),
     limit: resolveAlias(given, 'limit', 'max') ?? (limits ? undefined : 5),
+    hasDefaultLimit: !limits && (given.limit ?? given.max) === undefined,
     window: resolveAlias(given, 'window', 'windowMs'),
     limits: limits?.map((entry) => ({
       ...entry,

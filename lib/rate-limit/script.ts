@@ -74,11 +74,11 @@ const startLua = `
 /** The Lua that finds, reads and writes a quota's sections. */
 const quotaLua = `${sectionsLua}
 
-  -- A section is also a quota's if its limit is gone from the limiter, unless both limits have names. So counts and
-  -- blocks stay when a limit gains a name or loses it, or has none and is changed.
+  -- A section is also a quota's if its limit is gone from the limiter, unless it is a count and both limits have names.
+  -- So a block outlasts any change, and a count stays when a limit gains a name or loses it, or has none and is changed.
   local function belongsTo(quota, section)
     if section.id == quota.id then return true end
-    if sub(section.id, 1, 1) == '/' and sub(quota.id, 1, 1) == '/' then return false end
+    if section.counter ~= 'block' and sub(section.id, 1, 1) == '/' and sub(quota.id, 1, 1) == '/' then return false end
     return not find(quota.siblings, '\\t' .. section.id .. '\\t', 1, true)
   end
 

@@ -11,6 +11,8 @@ import { defineScript } from '../redis/script'
 import { performance } from '../shared/timers'
 
 const OLD_KINDS = { 'fixed-window': 'rf1', 'sliding-counter': 'rc1', 'sliding-log': 'rl1', 'token-bucket': 'rt1' }
+/** A settlement can overdraw a token bucket, which then takes longer than one refill to forget it. */
+const MAX_REFILLS_OF_DEBT = 100
 const OLD_PLAN = /^(?:(calendar-day|calendar-month)@\S+|([1-9]\d*)) (\d+|Infinity) (\d+|Infinity)$/
 
 /**
@@ -113,10 +115,10 @@ export class EarlierCounts {
   ) {}
 
   readonly mayHold = ({ policy, plan }: Quota): boolean => {
+    if (policy.limit === Infinity) return false
+    const lifetimes = plan.algorithm === 'token-bucket' ? MAX_REFILLS_OF_DEBT : 1
     // A stand-in does not tell how long the client's own window is.
-    return (
-      policy.limit !== Infinity && (!plan.isKnown || performance.now() < this.local.record.firstRunAt + plan.lifetimeMs)
-    )
+    return !plan.isKnown || performance.now() < this.local.record.firstRunAt + lifetimes * plan.lifetimeMs
   }
 
   /**

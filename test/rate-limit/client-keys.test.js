@@ -122,6 +122,22 @@ describe.each([true, 'unset'])('with trust proxy %s', (trustProxy) => {
     },
   )
 
+  test.each([(req) => `${req.ip} ${req.path}`, (req) => kit.redis.ping().then(() => `${ipKeyGenerator(req.ip)} /`)])(
+    'the keyGenerator %s makes its key from that address, and the handler sees req.ip as it was',
+    async (keyGenerator) => {
+      const show = (req, res) => res.json([req.rateLimit.key, req.ip])
+      const app = await serveLimiter([kit.middleware({ keyGenerator }), show], { trustProxy })
+      const { body } = await from(app, '198.51.100.1, 203.0.113.9:80')
+      expect(body).toEqual(['203.0.113.9 /', trustProxy === true ? '198.51.100.1' : expect.stringMatching(/127.0.0.1/)])
+      expect(kit.codes()).toEqual([trustProxy === true ? 'ERK_TRUST_PROXY_TRUE' : 'ERK_TRUST_PROXY_UNSET'])
+    },
+  )
+
+  test("a client cannot escape an account's limit by sending the account as its address", async () => {
+    expect(await keyFrom('ann, 203.0.113.9', { keyGenerator: () => 'ann' })).toBe('ann')
+    expect(kit.errors).toEqual([])
+  })
+
   test('a sub-app counts that address, and so does a cap on parallel requests', async () => {
     const limits = [kit.middleware(), concurrencyLimit(kit.options({ name: 'jobs', limit: 1 }))]
     const subApp = express().use(limits, async (req, res) =>

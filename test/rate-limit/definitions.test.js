@@ -88,6 +88,8 @@ describe("a script's limiter", () => {
     kit[create]({ name: 'api', redis: await connect(kit.server.url), ...options })
 
   test.each([
+    [{ limit: 9 }, {}],
+    [{ limit: 9, window: '1h' }, { window: '1h' }],
     [{ limit: 9, window: '1h' }, {}],
     [{ limit: 9, window: 'calendar-day', timeZone: 'Asia/Tokyo' }, { window: 'calendar-day' }],
     [{ limit: 9, window: '1h', algorithm: 'token-bucket' }, { window: '1h' }],
@@ -98,6 +100,14 @@ describe("a script's limiter", () => {
     expect(await (await script('middleware', given)).inspect('a')).toMatchObject([{ limit: 9, used: 4 }])
     await (await script('limiter', { ...given, limit: 1 })).reset('a')
     expect([(await limiter.peek('a')).remaining, kit.errors]).toEqual([9, []])
+  })
+
+  test("that gives only the name uses the app's subnet, in the app's own process too", async () => {
+    const app = await kit.serve({ name: 'api', limit: 1, ipv6Subnet: 64 })
+    const get = () => app.get('/').set('X-Forwarded-For', '2001:db8:0:1::7')
+    await get().expect(200)
+    await kit.middleware({ name: 'api' }).resetKey('2001:db8:0:1::7')
+    await get().expect(200)
   })
 
   test('says so if it contradicts the record, but not for another limit', async () => {

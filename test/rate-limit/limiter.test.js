@@ -297,3 +297,12 @@ test('every denial is published, without its key', async () => {
   const message = { limiter: 'jobs', limit: 'hourly', retryAfterMs: expect.any(Number), dryRun: false }
   expect(messages).toEqual([message, message])
 })
+
+test('a block outlasts the renaming of its limit, until a reset', async () => {
+  const withLimit = (name) => kit.limiter({ name: 'api', limits: [{ name, limit: 3 }] })
+  await withLimit('minute').block('a', '1h')
+  const renamed = withLimit('requests')
+  const before = await renamed.consume('a')
+  await renamed.reset('a')
+  expect([before.allowed, (await renamed.consume('a')).allowed]).toEqual([false, true])
+})

@@ -58,6 +58,16 @@ test("a client's plans open, for inspect and for a reset under each window", asy
   expect(await oldKeys()).toEqual([])
 })
 
+test('an overdrawn bucket keeps its debt, though its client stays away for several refills', async () => {
+  const firstRunAt = Date.now() - 3 * HOUR
+  await kit.redis.hset('erk:rd1:{limiters}', 'api', `${firstRunAt} ${Date.now() + HOUR} {}`)
+  await store('rt1', doubles(firstRunAt, 0, 100, firstRunAt, 500))
+  const limiter = limiterOf({ algorithm: 'token-bucket' })
+  await limiter.consume('b')
+  await limiter.inspect('b')
+  expect(await minutesUntil(limiter, 100)).toBe(120)
+})
+
 test('a new client costs one call, and a window after the first run it looks nowhere else, in a new process too', async () => {
   const options = { name: 'api', window: '2s', limits: [{ limit: 5 }, { limit: 9 }] }
   const commandsOf = (limiter, client) => countCommands(kit.redis, () => limiter.consume(client))

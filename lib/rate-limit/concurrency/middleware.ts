@@ -28,7 +28,7 @@ export function concurrencyLimit(options: ConcurrencyLimitOptions): RequestHandl
   async function admit(req: Request, res: Response, next: NextFunction): Promise<boolean> {
     if (skip && (await skip(req, res))) return true
     const clientKey =
-      (keyGenerator && keyFromGenerator(req, await keyGenerator(req, res), validator)) ??
+      (keyGenerator && (await keyFromGenerator(req, res, keyGenerator, validator))) ??
       keyFromAddress(req, await resolveOption(settings.ipv6Subnet, req, res), validator)
     const limit = await resolveOption(settings.limit, req, res)
 
