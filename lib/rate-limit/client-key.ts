@@ -124,7 +124,7 @@ function findPublicAddress(req: Request): string | undefined {
  * customer usually holds a whole subnet. Text that is not an address is returned unchanged.
  *
  * @example
- * rateLimit({ redis, keyGenerator: (req) => req.get('X-API-Key') ?? ipKeyGenerator(req.ip) })
+ * rateLimit({ redis, keyGenerator: (req, res) => res.locals.userId ?? ipKeyGenerator(req.ip) })
  */
 export function ipKeyGenerator(ip: string | undefined, ipv6Subnet: number | false = DEFAULT_SUBNET): string {
   return normalizeAddress(ip, parseSubnet(ipv6Subnet, 'ipKeyGenerator() subnet')) ?? ip ?? ''

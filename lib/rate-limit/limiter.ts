@@ -7,7 +7,7 @@ import { traced } from '../shared/tracing'
 import type { Settings } from '../shared/validate'
 import { EarlierCounts } from '../upgrade/rate-limits'
 import { getLocal, type Local } from './local'
-import { getNamesakes, type Namesakes, reserveName, unnamedQuota } from './names'
+import { Name, unnamedQuota } from './names'
 import { costTooHigh, type Policy } from './policy'
 import {
   type CheckMode,
@@ -44,8 +44,7 @@ export class RateLimiter {
   /** The name in its keys. A dry run is stored apart, so that it never touches a live limiter with the same name. */
   readonly storedName: string
   hasRun = false
-  readonly #name: string
-  readonly #namesakes: Namesakes | undefined
+  readonly #name: Name
   #hasReportedCost = false
 
   constructor(
@@ -55,18 +54,12 @@ export class RateLimiter {
   ) {
     const redis = new ScopedClient(settings)
     const suffix = settings.dryRun ? ' (dry run)' : ''
-    if (settings.name) {
-      this.#name = settings.name
-      reserveName(redis.prefix + suffix, settings.name)
-    } else {
-      const description = policies.map((policy) => policy.describe()).join('+')
-      this.#namesakes = getNamesakes(redis.prefix + suffix, description)
-      this.#name = `${description}/${this.#namesakes.nextNumber}`
-      for (const { window = 0, blockFor } of policies) this.requireName(window, blockFor)
-      this.#namesakes.takeNumber()
-    }
+    const description = policies.map((policy) => policy.describe()).join('+')
+    this.#name = new Name(redis.prefix + suffix, settings.name, description, (generated) => {
+      for (const { window = 0, blockFor } of policies) this.requireName([window, blockFor], generated)
+    })
     this.redis = redis
-    this.storedName = this.#name + suffix
+    this.storedName = this.#name.text + suffix
     this.local = getLocal(settings.redis, redis.prefix + this.storedName)
     const earlier = new EarlierCounts(redis, this.storedName, policies, this.local, settings.redis.isCluster)
     this.store = new Store(redis, this.storedName, policies, earlier)
@@ -114,7 +107,7 @@ export class RateLimiter {
     if (this.hasRun) return
     this.hasRun = true
     this.local.record.add(this.policies)
-    if (this.#namesakes) this.#namesakes.isInUse = true
+    this.#name.noteUse()
   }
 
   /** Stops repeating denials, because a refund by any process can end one at any moment. */
@@ -136,7 +129,7 @@ export class RateLimiter {
   }
 
   async block(quotas: Quota[], blockedMs: number): Promise<void> {
-    this.requireName(blockedMs)
+    this.requireName([blockedMs])
     await this.store.block(quotas, blockedMs).finally(this.#forgetDenials)
     for (const quota of quotas) this.local.memory.block(quota, blockedMs, performance.now())
   }
@@ -147,9 +140,9 @@ export class RateLimiter {
   }
 
   /** A generated name changes with the limits, so it is refused for counts and blocks whose loss would matter. */
-  requireName(...periods: WindowSetting[]): void {
+  requireName(periods: WindowSetting[], generated = this.#name.text): void {
     const isLong = periods.some((period) => typeof period === 'string' || period >= DAY_MS)
-    if (isLong && !this.settings.name && !this.settings.dryRun) throw unnamedQuota(this.apiName, this.#name)
+    if (isLong && !this.settings.name && !this.settings.dryRun) throw unnamedQuota(this.apiName, generated)
   }
 
   /** Runs after the write, because a check that was sent before it may still bring a denial. */
@@ -184,6 +177,6 @@ export class RateLimiter {
       this.#hasReportedCost = true
       this.redis.report(costTooHigh(this.apiName, cost, plan.capacity))
     }
-    publishDenial({ limiter: this.#name, limit: policy.name, retryAfterMs, dryRun: this.settings.dryRun ?? false })
+    publishDenial({ limiter: this.#name.text, limit: policy.name, retryAfterMs, dryRun: this.settings.dryRun ?? false })
   }
 }

@@ -2,55 +2,59 @@
 import { KitError } from '../shared/errors'
 import { getOrAdd } from '../shared/maps'
 
-/** The unnamed limiters that have one prefix and equal settings. */
-export class Namesakes {
-  /** Whether one of them has been used. Start-up is over then, and later ones are taken to come from a handler. */
-  isInUse = false
-  readonly reserved = new Set<number>()
-  #first: number | undefined
-  #last = 0
-
-  /**
-   * The limiters of start-up are numbered, so that each has its own counts. Only equal ones are numbered together, so a
-   * deploy that adds another limiter renames none. One that is created later shares the counts of the first.
-   */
-  get nextNumber(): number {
-    if (this.isInUse && this.#first) return this.#first
-    let number = this.#last + 1
-    while (this.reserved.has(number)) number++
-    return number
-  }
-
-  takeNumber(): number {
-    const number = this.nextNumber
-    this.#first ??= number
-    this.#last = Math.max(this.#last, number)
-    return number
-  }
-
-  restart(): void {
-    this.isInUse = false
-    this.#first = undefined
-  }
-}
-
 const GENERATED_NAME = /^(r[a-z]1\/.+)\/(\d+)$/
 
-const groups = new Map<string, Namesakes>()
-
-export function getNamesakes(prefix: string, description: string): Namesakes {
-  return getOrAdd(groups, prefix + description, () => new Namesakes())
+/**
+ * The unnamed limiters that have one prefix and equal settings. Those of start-up are numbered, so that each has its own
+ * counts. Only equal ones are numbered together, so a deploy that adds another limiter renames none.
+ */
+class Namesakes {
+  /** Whether one of them has been used. Later ones are taken to come from a handler, and get the first one's number. */
+  isInUse = false
+  first: number | undefined
+  last = 0
+  /** A limiter that was given its generated name keeps its number, so that its namesakes keep theirs. */
+  readonly reserved = new Set<number>()
 }
 
-/** A limiter that was given its generated name keeps its number, so that its namesakes keep theirs. */
-export function reserveName(prefix: string, name: string): void {
-  const [, description, number] = GENERATED_NAME.exec(name) ?? []
-  if (description) getNamesakes(prefix, description).reserved.add(Number(number))
+const groups = new Map<string, Namesakes>()
+const getNamesakes = (key: string) => getOrAdd(groups, key, () => new Namesakes())
+
+/** The name of a limiter or a semaphore: the one that it was given, or else `<description>/<number>`. */
+export class Name {
+  readonly text: string
+  readonly #namesakes: Namesakes | undefined
+
+  /** `check` sees a generated name first. If it throws, the number stays free. */
+  constructor(prefix: string, given: string | undefined, description: string, check?: (generated: string) => void) {
+    if (given) {
+      this.text = given
+      const [, described, number] = GENERATED_NAME.exec(given) ?? []
+      if (described) getNamesakes(prefix + described).reserved.add(Number(number))
+      return
+    }
+    const namesakes = getNamesakes(prefix + description)
+    let number = namesakes.last + 1
+    while (namesakes.reserved.has(number)) number++
+    if (namesakes.isInUse) number = namesakes.first ?? number
+    this.text = `${description}/${number}`
+    check?.(this.text)
+    namesakes.first ??= number
+    namesakes.last = Math.max(namesakes.last, number)
+    this.#namesakes = namesakes
+  }
+
+  noteUse(): void {
+    if (this.#namesakes) this.#namesakes.isInUse = true
+  }
 }
 
 /** Lets a test start its app again: the limiters that are created next are those of a start-up. */
 export function restartNumbering(): void {
-  for (const namesakes of groups.values()) namesakes.restart()
+  for (const namesakes of groups.values()) {
+    namesakes.isInUse = false
+    namesakes.first = undefined
+  }
 }
 
 export function unnamedQuota(apiName: string, generatedName: string): KitError {

@@ -6,7 +6,7 @@ import type { FromRequest } from './types'
 import { parseResetDay, parseWindow, parseWindowMs } from './window'
 
 /** How the middleware gets one policy's quota from a request. */
-export interface RequestLimit {
+export interface QuotaSource {
   policy: Policy
   keyGenerator: FromRequest<unknown> | undefined
   cost: number | FromRequest<unknown>
@@ -22,7 +22,7 @@ export interface RequestLimit {
 
 const RESULT = `the result of ${RATE_LIMIT} option`
 
-export function listRequestLimits(limiter: RateLimiter, settings: MiddlewareSettings): RequestLimit[] {
+export function listRequestLimits(limiter: RateLimiter, settings: MiddlewareSettings): QuotaSource[] {
   const isNamedAfterLimits = !settings.name && limiter.policies.some(({ limit }) => limit !== undefined)
 
   return limiter.policies.map((policy, index) => {
@@ -40,7 +40,7 @@ export function listRequestLimits(limiter: RateLimiter, settings: MiddlewareSett
       if (terms.limit === Infinity) return policy.plan(terms)
       if (typeof window === 'function') {
         terms.window = parseResult(await window(req, res), `${RESULT} window`)
-        if (isNamedAfterLimits) limiter.requireName(terms.window)
+        if (isNamedAfterLimits) limiter.requireName([terms.window])
       }
       if (typeof burst === 'function' && terms.limit !== 0)
         terms.burst = parseBurst(await burst(req, res), `${RESULT} burst`)

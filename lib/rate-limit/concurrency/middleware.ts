@@ -54,7 +54,7 @@ export function concurrencyLimit(options: ConcurrencyLimitOptions): RequestHandl
 
   return function middleware(req, res, next) {
     prepareRequest(req, res)
-    slots.noteUse()
+    slots.name.noteUse()
     return admit(req, res, next).then(
       (passes) => void (passes && next()),
       (error) => next(toRequestError(CONCURRENCY_LIMIT, error)),

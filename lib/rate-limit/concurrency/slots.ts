@@ -6,7 +6,7 @@ import { getOrAdd } from '../../shared/maps'
 import { clearInterval, clearTimeout, performance, setInterval, setTimeout } from '../../shared/timers'
 import { traced } from '../../shared/tracing'
 import { outageError } from '../answer'
-import { getNamesakes, type Namesakes, reserveName } from '../names'
+import { Name } from '../names'
 import type { SlotSettings } from '../options'
 import { acquireScript, LEASE_MS, releaseScript, renewScript, SLOTS_KIND } from './slot-scripts'
 
@@ -45,8 +45,7 @@ const localSlotsByClient = new WeakMap<object, Map<string, Ticket['local']>>()
 /** The semaphore behind both `concurrencyLimit()` and `createSemaphore()`. */
 export class Slots {
   readonly redis: ScopedClient
-  readonly #name: string
-  readonly #namesakes: Namesakes | undefined
+  readonly name: Name
   readonly #local: Map<string, Ticket['local']>
 
   constructor(
@@ -56,30 +55,18 @@ export class Slots {
     const { redis, name, limit } = settings
     this.redis = new ScopedClient(settings)
     this.#local = getOrAdd(localSlotsByClient, redis, () => new Map())
-    if (name) {
-      this.#name = name
-      reserveName(this.redis.prefix, name)
-    } else {
-      const description = `${SLOTS_KIND}/${typeof limit === 'function' ? 'any' : limit}`
-      this.#namesakes = getNamesakes(this.redis.prefix, description)
-      this.#name = `${description}/${this.#namesakes.takeNumber()}`
-    }
-  }
-
-  /** From then on, the unnamed limits that are created like this one share its slots. */
-  noteUse(): void {
-    if (this.#namesakes) this.#namesakes.isInUse = true
+    this.name = new Name(this.redis.prefix, name, `${SLOTS_KIND}/${typeof limit === 'function' ? 'any' : limit}`)
   }
 
   /** Waits up to `wait` for a slot, and stops early once `hasGivenUp` says so. Never rejects. */
   @traced('concurrency.acquire', ({ status }: Acquisition) => status)
   async acquire(clientKey: string, limit: number, hasGivenUp = () => false): Promise<Acquisition> {
-    this.noteUse()
+    this.name.noteUse()
     if (this.redis.closed) return { status: 'outage', error: outageError(closedError()) }
     if (limit === Infinity) return { status: 'acquired', release: async () => {}, lost: new AbortController() }
     if (limit === 0) return { status: 'refused' }
 
-    const ticket = this.#enter(this.redis.key(SLOTS_KIND, clientKey, this.#name))
+    const ticket = this.#enter(this.redis.key(SLOTS_KIND, clientKey, this.name.text))
     const deadline = performance.now() + this.settings.wait
     let [lastPlace, movedAt] = [Infinity, 0]
     try {
