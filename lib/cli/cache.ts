@@ -3,7 +3,7 @@ import { parseName, parseTags } from '../cache/options'
 import { Store } from '../cache/store'
 import { describeAddress } from '../redis/topology'
 import { extractPath } from '../response-cache/key'
-import { type Command, open, UsageError } from './command'
+import { type Command, describeNothing, open, UsageError } from './command'
 import { escapeControls, formatCount } from './output'
 import { escapePattern, forEachKey, partOf, scan } from './scan'
 
@@ -80,6 +80,7 @@ const clear: Command = {
     return {
       json: { cleared: true, deletedKeys, gaps },
       lines: [`Cleared the caches, and deleted ${formatCount(deletedKeys, 'key')}`, ...rest],
+      caveats: deletedKeys + gaps.length === 0 ? [describeNothing('Nothing was cached', prefix)] : [],
       hasFailed: gaps.length > 0,
     }
   },

@@ -18,6 +18,8 @@ export interface Result {
   json: unknown
   /** What people read. Each is one line of the terminal. */
   lines: string[]
+  /** What the result may hide. They follow the lines, or go to standard error beside the JSON. */
+  caveats?: string[]
   /** Whether the exit code is 1. */
   hasFailed?: boolean
 }
@@ -48,8 +50,15 @@ export function open(options: Options): Promise<Connection> {
   const connection =
     connections.get(options) ??
     connect(server, prefix).then(
-      // No key that these commands name depends on `hashTag`, but for a limiter's, and its record says which it uses.
-      ({ client }): Connection => ({ redis: client, prefix, timeout, hashTag: 'first', onError() {} }),
+      ({ client, sentinelMasters }): Connection => {
+        if (sentinelMasters) {
+          throw new UsageError(
+            `This address is a Sentinel, which holds no keys. Give --redis the master's: ${sentinelMasters.join(', ')}`,
+          )
+        }
+        // No key that these commands name depends on `hashTag`, but for a limiter's, and its record says which it uses.
+        return { redis: client, prefix, timeout, hashTag: 'first', onError() {} }
+      },
       ({ message }: Error) => {
         connections.delete(options)
         const advice = 'Check that it runs, and its address, password and TLS (rediss://)'
@@ -66,5 +75,9 @@ export function open(options: Options): Promise<Connection> {
 export function hidePassword(message: string, { password }: Options['server']): string {
   return password ? message.replaceAll(password, '***') : message
 }
+
+/** An empty result is most often a wrong prefix. */
+export const describeNothing = (what: string, prefix: string) =>
+  `${what} under the prefix ${prefix}. If the app has another, give --prefix`
 
 export const scopeOf = (connection: Connection) => new ScopedClient(connection)

@@ -18,7 +18,9 @@ export async function connect(server: ClientSettings['server'], prefix: string) 
     refusesHandshake = true
     return open({ server: { ...server, ...NO_HANDSHAKE } })
   })
-  if (!(await isClusterNode(client, prefix))) return { client, refusesHandshake }
+  const refusal = await findRefusal(client, prefix)
+  if (/unknown command/.test(refusal)) return { client, refusesHandshake, sentinelMasters: await listMasters(client) }
+  if (!refusal.startsWith('MOVED ')) return { client, refusesHandshake }
   close(client)
   const { host, port } = server
   return {
@@ -46,9 +48,22 @@ async function open(settings: ClientSettings): Promise<Client> {
   return client
 }
 
-/** A node redirects the keys of other nodes. A managed Redis that only claims to be a Cluster serves them all. */
-async function isClusterNode(client: Client, prefix: string): Promise<boolean> {
+/**
+ * Why the server refuses to read some keys, or ''. A Sentinel has no GET, and a Cluster's node redirects the keys of
+ * other nodes. A managed Redis that only claims to be a Cluster serves them all.
+ */
+async function findRefusal(client: Client, prefix: string): Promise<string> {
   const reads = sampleKeys((random) => prefix + random).map((key) => client.get(key))
   const results = await withDeadline(CONNECT_TIMEOUT_MS, () => Promise.allSettled(reads))
-  return results.some((result) => result.status === 'rejected' && /^MOVED /.test(result.reason.message))
+  const messages = results.flatMap((result) => (result.status === 'rejected' ? String(result.reason.message) : []))
+  return messages.find((message) => message.startsWith('MOVED ')) ?? messages[0] ?? ''
+}
+
+/** The masters that a Sentinel watches, or undefined for another kind of server. */
+async function listMasters(client: Client): Promise<string[] | undefined> {
+  const masters = await withDeadline(CONNECT_TIMEOUT_MS, () => client.call('SENTINEL', 'MASTERS')).catch(() => {})
+  return (masters as string[][] | undefined)?.map((fields) => {
+    const field = (name: string) => fields[fields.lastIndexOf(name) + 1]
+    return `${field('ip')}:${field('port')} (${field('name')})`
+  })
 }

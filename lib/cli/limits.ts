@@ -1,14 +1,17 @@
 import { listLimiters, openLimiter, type RecordedLimiter } from '../rate-limit/operate'
 import type { Policy } from '../rate-limit/policy'
 import type { LimitStatus } from '../rate-limit/types'
-import { integer, optional, period } from '../shared/validate'
-import { type Command, type Connection, type Options, open, scopeOf, UsageError } from './command'
-import { bar, formatCount, formatDuration, formatNumber, table } from './output'
+import type { Keys } from '../redis/batch'
+import { clean, integer, optional, period } from '../shared/validate'
+import { type Command, type Connection, describeNothing, type Options, open, scopeOf, UsageError } from './command'
+import { bar, formatCount, formatDuration, formatNumber, formatTimeLeft, table } from './output'
 import { scan } from './scan'
 import { openSessionStore } from './sessions'
 
 const DEFAULT_ROWS = 20
 const MAX_ROWS = 1000
+/** The length of a session id from the kit, or from express-session. */
+const ID_LENGTH = 32
 const STATUS_HEADINGS = ['LIMIT', 'USED>', 'OF>', 'SHARE', 'RESETS IN>', 'BLOCKED FOR>']
 
 interface Standing {
@@ -18,18 +21,17 @@ interface Standing {
 
 async function findLimiter(options: Options, name: string): Promise<RecordedLimiter> {
   const connection = await open(options)
-  const limiter = await openLimiter(connection, name)
+  const limiter = await openLimiter(connection, clean(name))
   if (limiter) return limiter
   const names = (await listLimiters(connection)).map((other) => other.name)
   const known = names.length ? `There are: ${names.join(', ')}` : describeNone(connection)
   throw new UsageError(`No limiter is named ${name}. ${known}`)
 }
 
-const describeNone = ({ prefix }: Connection) =>
-  `No limiter has run lately under the prefix ${prefix}. If the app has another, give --prefix`
+const describeNone = ({ prefix }: Connection) => describeNothing('No limiter has run lately', prefix)
 
 function statusCells({ name, used, limit, resetMs, blockedMs }: LimitStatus): string[] {
-  return [name, formatNumber(used), formatNumber(limit), bar(used, limit), ...[resetMs, blockedMs].map(formatDuration)]
+  return [name, formatNumber(used), formatNumber(limit), bar(used, limit), ...[resetMs, blockedMs].map(formatTimeLeft)]
 }
 
 /** A limit or window that is a function of the request is null. */
@@ -57,7 +59,8 @@ const list: Command = {
       ]),
     )
     const headings = ['NAME', 'LIMIT', 'ALLOWS>', 'WINDOW', 'ALGORITHM', 'BLOCKS FOR']
-    return { json: limiters, lines: rows.length ? table(headings, rows) : [describeNone(connection)] }
+    if (rows.length === 0) return { json: limiters, lines: [], caveats: [describeNone(connection)] }
+    return { json: limiters, lines: table(headings, rows) }
   },
 }
 
@@ -102,16 +105,16 @@ const top: Command = {
   },
 }
 
-/** An app may limit by session id, alone or as a part of a longer key. */
+/** An app may limit by session id, alone or as a part of a longer key, such as a whole cookie. */
 async function hideSessionIds(connection: Connection, client: string): Promise<string> {
   const { records } = openSessionStore(connection)
-  const candidates = [client, ...(client.match(/[\w-]{16,}/g) ?? [])]
-  const stored = await scopeOf(connection).mgetText([
-    records.key(client),
-    ...candidates.slice(1).map((id) => records.key(id)),
-  ])
+  // An id may touch other letters, as in `s%3A`, so every stretch of its length is tried too.
+  const stretches = Array.from(client.matchAll(new RegExp(`(?=([\\w-]{${ID_LENGTH}}))`, 'g')), ([, id = '']) => id)
+  const words = client.split(/%[\dA-F]{2}|[^\w-]/i).filter((word) => word.length >= 16)
+  const candidates = [client, ...words, ...stretches]
+  const stored = await scopeOf(connection).mgetText(candidates.map((id) => records.key(id)) as Keys)
   return candidates.reduce(
-    (text, id, index) => (stored[index] === null ? text : text.replace(id, '(a session)')),
+    (text, id, index) => (stored[index] === null ? text : text.replaceAll(id, '(a session)')),
     client,
   )
 }
@@ -154,7 +157,7 @@ const block: Command = {
     const limiter = await findLimiter(options, name)
     await limiter.block(key, duration)
     const blockedMs = Math.max(...(await limiter.inspect(key)).map((limit) => limit.blockedMs))
-    return { json: { blockedMs }, lines: [`Blocked the client of ${name} for ${formatDuration(blockedMs)}`] }
+    return { json: { blockedMs }, lines: [`Blocked the client of ${name} for ${formatTimeLeft(blockedMs)}`] }
   },
 }
 

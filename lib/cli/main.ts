@@ -64,7 +64,9 @@ function parseCommandLine(described: typeof COMMON_OPTIONS): { values: Options['
   const options: ParseArgsConfig['options'] = {}
   for (const [name, { value, multiple = false }] of Object.entries(described))
     options[name] = { type: value ? 'string' : 'boolean', multiple, ...(name === 'help' && { short: 'h' }) }
-  return parseArgs({ options, allowPositionals: true })
+  // A list that was saved on Windows gives each name a CR, and its first a byte order mark. Quotes may belong to a key.
+  const args = process.argv.slice(2).map((word) => word.replace(/^\uFEFF|\r$/g, ''))
+  return parseArgs({ args, options, allowPositionals: true })
 }
 
 function readOptions(command: Command, values: Options['values'], args: string[]): Options {
@@ -84,8 +86,12 @@ function readOptions(command: Command, values: Options['values'], args: string[]
   return { server, prefix: commonOptions.prefix(values.prefix, '--prefix'), timeout, values }
 }
 
-function printResult({ json, lines, hasFailed }: Result, values: Options['values']): Promise<number> {
-  const text = values.json ? JSON.stringify(json, null, values.watch ? 0 : 2).split('\n') : lines
+async function printResult(
+  { json, lines, caveats = [], hasFailed }: Result,
+  values: Options['values'],
+): Promise<number> {
+  if (values.json && caveats.length > 0) await print(process.stderr, caveats, 0)
+  const text = values.json ? JSON.stringify(json, null, values.watch ? 0 : 2).split('\n') : [...lines, ...caveats]
   return print(process.stdout, text, hasFailed ? 1 : 0)
 }
 

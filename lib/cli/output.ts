@@ -1,5 +1,3 @@
-import ms from 'ms'
-
 const BAR_WIDTH = 20
 const MAX_CELL_LENGTH = 80
 /** Control characters, and those that break a line or turn its direction. */
@@ -44,6 +42,19 @@ export function formatBytes(bytes: number | undefined): string {
   return `${(bytes / 1000 ** power).toFixed(power ? 1 : 0)} ${['B', 'kB', 'MB', 'GB'][power]}`
 }
 
+const UNITS = Object.entries({ d: 86_400_000, h: 3_600_000, m: 60_000, s: 1000 })
+
+/** A setting, exactly: `90s`, and never `2m`. */
 export function formatDuration(milliseconds: number): string {
-  return milliseconds > 0 ? ms(milliseconds) : '-'
+  return inUnit(milliseconds, (count) => Number.isInteger(count))
+}
+
+/** A time that is running out, to two digits at least. */
+export function formatTimeLeft(milliseconds: number): string {
+  return inUnit(milliseconds, (count, unit) => count >= (unit === 's' ? 1 : 10))
+}
+
+function inUnit(milliseconds: number, fits: (count: number, unit: string) => boolean): string {
+  const [unit, size] = UNITS.find(([unit, size]) => fits(milliseconds / size, unit)) ?? ['ms', 1]
+  return milliseconds > 0 ? `${Math.round(milliseconds / size)}${unit}` : '-'
 }

@@ -2,7 +2,7 @@ import { storeOptions } from '../session/options'
 import { SessionStore } from '../session/store/store'
 import { createUserSessions } from '../session/user-sessions'
 import { parseOptions } from '../shared/validate'
-import { type Command, type Connection, open } from './command'
+import { type Command, type Connection, describeNothing, open } from './command'
 import { formatCount, formatNumber, table } from './output'
 import { escapePattern, forEachKey, scan } from './scan'
 
@@ -18,7 +18,7 @@ export function openSessionStore(connection: Connection): SessionStore {
 async function readCaveats(store: SessionStore, count: number): Promise<{ isMigrating: boolean; caveats: string[] }> {
   const { hasSessions, isMigrating } = await store.notes.read()
   const isEmpty = !hasSessions && count === 0
-  const empty = `No instance has noted a session under the prefix ${store.redis.prefix}. If the app has another, give --prefix. In the migration phase 'prepare', all sessions are in the old store, out of this command's reach`
+  const empty = `${describeNothing('No instance has noted a session', store.redis.prefix)}. In the migration phase 'prepare', all sessions are in the old store, out of this command's reach`
   return { isMigrating, caveats: isMigrating ? [MIGRATING] : isEmpty ? [empty] : [] }
 }
 
@@ -40,7 +40,7 @@ const list: Command = {
     const lines = rows.length
       ? table(['HANDLE', 'SIGNED IN', 'LAST SEEN', 'ADDRESS', 'USER AGENT'], rows)
       : [`The user ${user} has no session`]
-    return { json: sessions, lines: [...lines, ...(await readCaveats(store, rows.length)).caveats] }
+    return { json: sessions, lines, caveats: (await readCaveats(store, rows.length)).caveats }
   },
 }
 
@@ -54,7 +54,8 @@ const end: Command = {
     const advice = isMigrating ? ['To end those too, call logoutAll in the app'] : []
     return {
       json: { ended, isMigrating },
-      lines: [`Ended ${formatCount(ended, 'session')} of the user ${user}`, ...caveats, ...advice],
+      lines: [`Ended ${formatCount(ended, 'session')} of the user ${user}`],
+      caveats: [...caveats, ...advice],
     }
   },
 }
@@ -83,7 +84,8 @@ const count: Command = {
     const line = `${formatCount(total, 'session')}: ${formatNumber(counts.signedIn)} signed in, ${formatNumber(counts.anonymous)} anonymous`
     return {
       json: { count: total, ...counts, isMigrating, gaps },
-      lines: [...(total > 0 || gaps.length === 0 ? [line] : []), ...caveats, ...gaps],
+      lines: [...(total > 0 || gaps.length === 0 ? [line] : []), ...gaps],
+      caveats,
       hasFailed: gaps.length > 0,
     }
   },

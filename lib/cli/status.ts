@@ -1,6 +1,6 @@
 import { withDeadline } from '../redis/deadline'
 import { type Health, health } from '../redis/health'
-import { type Command, type Connection, open, type Result, scopeOf } from './command'
+import { type Command, type Connection, describeNothing, open, type Result, scopeOf, UsageError } from './command'
 import { parseInfo } from './doctor/server-checks'
 import { bar, formatBytes, formatNumber, table } from './output'
 import { escapePattern, forEachKey, listShards, PARTS, partOf, scan } from './scan'
@@ -17,6 +17,7 @@ export const status: Command = {
   details: 'It scans all keys. The exit code is 1 unless Redis is up and the scan has covered every shard.',
   async run(options) {
     const connection = await open(options).catch((error: Error) => error)
+    if (connection instanceof UsageError) throw connection
     if (connection instanceof Error) return describeHealth({ status: 'down', reason: connection.message })
     const { redis, prefix, timeout } = connection
     const state = await health(redis, { prefix, timeout })
@@ -35,7 +36,8 @@ export const status: Command = {
       })
     })
     const memory = await readMemory(connection)
-    const hasCounts = gaps.length === 0 || Object.values(parts).some(({ keys }) => keys > 0)
+    const hasKeys = Object.values(parts).some(({ keys }) => keys > 0)
+    const hasCounts = gaps.length === 0 || hasKeys
     const lines = [
       ...head.lines,
       ...describeMemory(memory),
@@ -44,6 +46,7 @@ export const status: Command = {
     return {
       json: { ...state, memory, parts: hasCounts ? parts : undefined, gaps },
       lines: [...lines, ...gaps],
+      caveats: hasCounts && !hasKeys ? [describeNothing('The kit has no key', prefix)] : [],
       hasFailed: head.hasFailed || gaps.length > 0,
     }
   },

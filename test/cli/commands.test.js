@@ -8,7 +8,7 @@ const kit = require('express-redis-kit')
 const support = require('../support')
 const { signIn, whoIs } = require('../topologies/every-part')
 const { startLastTagProxy } = require('../topologies/last-tag-proxy')
-const { startShards } = require('../topologies/stand-ins')
+const { startSentinel, startShards } = require('../topologies/stand-ins')
 
 const { atEnd, commandFile, connect, kitApp, listen, plainClient, runCommand, startCluster, startRedis, times, until } =
   support
@@ -158,7 +158,41 @@ describe('on any server', () => {
       }
     }
     expect((await run(['limits', 'top', 'api'])).stdout).toMatch('s/(a session)')
+
+    for (const key of [`connect.sid=s%3A${id}.signature`, `user_${id}_1`, `${id} ${id}`])
+      await agent.get('/').query({ key })
+    const { clients } = await json('limits', 'top', 'api')
+    expect(clients.map(({ client }) => client)).toEqual(
+      expect.arrayContaining([
+        'connect.sid=s%3A(a session).signature',
+        'user_(a session)_1',
+        '(a session) (a session)',
+      ]),
+    )
   })
+
+  test('a window and a block are not rounded to another length', async () => {
+    const { common, run } = await deploy(server)
+    await kit.createLimiter({ ...common, name: 'api', limit: 1, window: '90s', blockFor: '36h' }).consume('a')
+    expect(await until(async () => /api .*/.exec((await run(['limits', 'list'])).stdout)?.[0])).toMatch(/ 90s .* 36h$/)
+    expect((await run(['limits', 'block', 'api', 'a', '90m'])).stdout).toMatch('for 90m')
+  })
+
+  test('a name from a file with CRLF lines and a byte order mark reaches its user', async () => {
+    const { app, json } = await deploy(server)
+    await signIn(app, 'ada')
+    expect(await json('sessions', 'end', '\uFEFFada\r')).toMatchObject({ ended: 1 })
+  })
+
+  test.each(['status', 'sessions end ada', 'limits list', 'cache clear --yes'])(
+    '%s under a wrong prefix says so, to people and beside its JSON',
+    async (words) => {
+      const { run } = await deploy(server)
+      expect((await run(words.split(' '))).stdout).toMatch('give --prefix')
+      const { stdout, stderr } = await run([...words.split(' '), '--json'])
+      expect([typeof JSON.parse(stdout), stderr]).toEqual(['object', expect.stringMatching('give --prefix')])
+    },
+  )
 
   test('a name that does not exist is an error that lists those that do', async () => {
     const { common, json, run } = await deploy(server)
@@ -238,6 +272,14 @@ test('on a full Redis, status says so, and sessions end and the cache clears', a
   await server.stop()
   const { code, stdout } = await run(['status', '--json'])
   expect([code, JSON.parse(stdout).status]).toEqual([1, 'down'])
+})
+
+test("a Sentinel's address is a mistake that names the master", async () => {
+  const { url, master } = await startSentinel()
+  for (const words of [['status'], ['sessions', 'end', 'ada']]) {
+    const { code, stderr } = await runCommand(words, { REDIS_URL: url })
+    expect([code, stderr]).toEqual([2, expect.stringMatching(`a Sentinel.*127.0.0.1:${master.port} \\(main\\)`)])
+  }
 })
 
 test('a scan names the shard that it could not cover', async () => {
