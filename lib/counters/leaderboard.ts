@@ -1,6 +1,6 @@
 import { type CommonOptions, commonOptions, ScopedClient } from '../redis/scoped-client'
 import { defineScript } from '../redis/script'
-import { type Duration, duration, integer, optional, parseOptions, storedName } from '../shared/validate'
+import { type Duration, integer, optional, parseOptions, period, storedName } from '../shared/validate'
 import { defineWriteWithTtl, type Label, parseAmount, parseLabel } from './shared'
 
 export interface LeaderboardOptions extends CommonOptions {
@@ -54,7 +54,7 @@ export function leaderboard(options: LeaderboardOptions): Leaderboard {
   const settings = parseOptions('leaderboard()', options, {
     ...commonOptions,
     name: storedName,
-    ttl: optional(duration, 0),
+    ttl: optional(period, 0),
   })
   const redis = new ScopedClient(settings)
   const board = redis.key('lb1', settings.name)

@@ -1,6 +1,6 @@
 import { type CommonOptions, commonOptions, ScopedClient } from '../redis/scoped-client'
 import { defineScript } from '../redis/script'
-import { badOption, type Duration, duration, optional, parseOptions, storedName } from '../shared/validate'
+import { badOption, type Duration, optional, parseOptions, period, storedName } from '../shared/validate'
 import { defineWriteWithTtl, type Label, parseLabel } from './shared'
 
 export interface UniqueCounterOptions extends CommonOptions {
@@ -40,7 +40,7 @@ export function uniqueCounter(options: UniqueCounterOptions): UniqueCounter {
   const settings = parseOptions('uniqueCounter()', options, {
     ...commonOptions,
     name: storedName,
-    ttl: optional(duration, 0),
+    ttl: optional(period, 0),
   })
   const redis = new ScopedClient(settings)
   // The name is the hash tag, so on Cluster all the keys share a slot and PFCOUNT can combine any of them.

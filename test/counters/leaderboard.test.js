@@ -54,7 +54,7 @@ test('ttl runs from the first score, and without it a board is kept', async () =
   expect(await redis.ttl(key)).toBeGreaterThan(3500)
   expect(await redis.ttl(key)).toBeLessThanOrEqual(3600)
 
-  const brief = open({ name: 'brief', ttl: 20 })
+  const brief = open({ name: 'brief', ttl: '20ms' })
   await brief.add('tea', 5)
   await until(async () => (await brief.top()).length === 0)
   expect(await brief.add('tea')).toBe(1)
@@ -85,5 +85,6 @@ test.each([-1, 1.5, 10_001, 'ten'])('a top of %p is refused', async (n) => {
 test('a bad or unknown option is refused by name', () => {
   expect(() => open({ name: undefined })).toThrow('leaderboard() option name')
   expect(() => open({ ttl: 'soon' })).toThrow('leaderboard() option ttl')
+  expect(() => open({ ttl: '60' })).toThrow("'60s' or '60ms'")
   expect(() => open({ tll: '1h' })).toThrow('Did you mean ttl?')
 })
