@@ -11,6 +11,7 @@ import { mapInSteps } from './tags'
 
 const EVENT = 'express-redis-kit:cache:invalidated'
 const events = channel(EVENT)
+const MAX_UNPUBLISHED = 10_000
 
 /** One deletion, and what to repeat in its place after a failover. */
 type Job = [keys: Keys, deletion: Deletion, repeat?: Deletion]
@@ -20,6 +21,9 @@ export let invalidationCount = 0
 
 /** Ends entries. Every step deletes, so it works on a full Redis, and the process can repeat it after an outage. */
 export class Invalidation {
+  /** What has failed since the last success, and has an event waiting. */
+  readonly #unpublished = new Set<string>()
+
   constructor(
     private readonly redis: ScopedClient,
     private readonly keys: CacheKeys,
@@ -73,15 +77,23 @@ export class Invalidation {
       if (event) this.#publishAfterRepeat(jobs, event)
       throw error
     }
+    if (this.#unpublished.size > 0) this.#unpublished.clear()
     if (event) events.publish(event)
   }
 
   /** A CDN that purged now could fetch the old page again from another process. */
-  #publishAfterRepeat(jobs: Job[], event: object): void {
+  #publishAfterRepeat(failed: Job[], event: object): void {
+    // A caller that tries again and again, as the outbox's relay does, must not pile up work and events.
+    const jobs = failed.filter(([[key]]) => !this.#unpublished.has(key))
+    if (jobs.length === 0) return
+    if (this.#unpublished.size > MAX_UNPUBLISHED) this.#unpublished.clear()
+    for (const [[key]] of jobs) this.#unpublished.add(key)
     let isPublished = false
     const repeatAndPublish: Deletion = async (evalScript) => {
       if (!isPublished) await mapInSteps(jobs, ([keys, deletion, repeat = deletion]) => repeat(evalScript, keys))
-      if (!isPublished) events.publish(event)
+      if (isPublished) return
+      for (const [[key]] of jobs) this.#unpublished.delete(key)
+      events.publish(event)
       isPublished = true
     }
     // It goes by a name of its own, so that no read waits for it.

@@ -121,6 +121,7 @@ export class Deletions {
     const era = this.#era
     const running = deletion(entry.deleter.evalScript, entry.keys).then(
       (result) => {
+        if (entry.era === FAILED) this.#renew(entry)
         Object.assign(entry, { era, running: undefined })
         if (this.#isDue(entry)) this.#sweepWithin(0)
         return result
@@ -135,6 +136,13 @@ export class Deletions {
     )
     entry.running = running
     return running
+  }
+
+  /** The server that ends a long outage may be an old master that is about to be demoted, so the minute starts again. */
+  #renew(entry: Entry): void {
+    const group = this.#groupOf(entry.deleter)
+    if (group.delete(entry)) group.add(entry)
+    entry.madeAtMs = this.#awakeMs
   }
 
   #sweepWithin(delayMs: number): void {

@@ -132,6 +132,13 @@ test('a confirmed deletion is forgotten after a minute, and a failed one is not'
   deletions.doubt()
   await new Promise(setImmediate)
   expect(ran).toEqual(['failed', 'recent'])
+
+  // The minute of one that failed starts when it is confirmed.
+  deletions.tick(30_000)
+  ran.length = 0
+  deletions.doubt()
+  await new Promise(setImmediate)
+  expect(ran).toEqual(['failed'])
 })
 
 test('a Cluster replica that takes over without the latest invalidation serves no old value', async () => {

@@ -99,16 +99,18 @@ describe('cache:invalidated', () => {
     ])
   })
 
-  test('waits for the end of an outage', async () => {
+  test('waits for the end of an outage, and comes once however often the app tried', async () => {
     const proxy = await startProxy(world.server)
     const cache = await world.open({ at: proxy.url })
     const events = listenTo('cache:invalidated')
     proxy.cut()
-    await expect(cache.invalidateTags(['a'])).rejects.toBeDefined()
+    for (const tag of ['a', 'a', 'a', 'b']) await expect(cache.invalidateTags([tag])).rejects.toBeDefined()
     expect(events).toEqual([])
     proxy.restore()
-    await until(() => events.length)
-    expect(events).toEqual([{ tags: ['a'], paths: [], all: false }])
+    await until(() => events.length > 1)
+    expect(events.sort((x, y) => x.tags[0].localeCompare(y.tags[0]))).toEqual(
+      ['a', 'b'].map((tag) => ({ tags: [tag], paths: [], all: false })),
+    )
   })
 })
 

@@ -60,6 +60,8 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
   let stopped = false
   /** Whether another cache has had the outbox since this relay's last pass. */
   let missedChanges = false
+  /** The last row that `offerBacklog` has given to the cache. */
+  let offeredId = '0'
   // Aborting this ends the sleep between two passes over the outbox.
   let wakeUp = new AbortController()
   let warnings = new Warnings()
@@ -78,10 +80,30 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
       missedChanges = false
       const last = rows.at(-1)
       if (!last) return
-      await invalidate(cache, rows)
+      try {
+        await invalidate(cache, rows)
+      } catch (error) {
+        if (rows.length === BATCH_ROWS && (error as KitError).code !== 'ERK_REDIS_CLOSED') await offerBacklog(last.id)
+        throw error
+      }
       await outbox.delete(rows)
       if (rows.length < BATCH_ROWS) return
       afterId = last.id
+    }
+  }
+
+  /**
+   * Gives the cache each row that waits behind a failed batch, once. The cache remembers an invalidation that fails, and
+   * makes it before it reads again. So no old entry returns between the end of an outage and the relay's next pass.
+   */
+  async function offerBacklog(failedId: string): Promise<void> {
+    if (BigInt(failedId) > BigInt(offeredId)) offeredId = failedId
+    while (running()) {
+      const rows = await outbox.read(offeredId, BATCH_ROWS)
+      const last = rows.at(-1)
+      if (!last) return
+      await invalidate(cache, rows).catch(() => {})
+      offeredId = last.id
     }
   }
 
@@ -93,6 +115,7 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
         await drain()
         // Any outage is over, so the next one gets a warning of its own.
         warnings = new Warnings()
+        offeredId = '0'
         // An app that sets a long `every` counts on NOTIFY.
         const pauseMs = Math.min(every, outbox.foundPooler ? POLL_MS : CLAIM_MS)
         await sleep(pauseMs, undefined, { signal: wakeUp.signal, ref: false }).catch(() => {})
@@ -119,7 +142,7 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
   }
 }
 
-function invalidate(cache: Invalidator, rows: OutboxRow[]): Promise<void> {
+async function invalidate(cache: Invalidator, rows: OutboxRow[]): Promise<void> {
   if (rows.some(({ tags }) => !tags)) return cache.clear()
   // Empty tags are dropped: no cache entry has one, and the cache would refuse the whole batch because of it.
   return cache.invalidateTags([...new Set(rows.flatMap(({ tags }) => tags ?? []))].filter(Boolean))
