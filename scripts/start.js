@@ -14,5 +14,11 @@ main(async () => {
     console.log(`Starting a throwaway ${name} (set ${variable} to use your own)…`)
     env[variable] = (await start()).url
   }
+  // The user's own address may hold a password, so it is not printed.
+  const isThrowaway = throwaways.some(({ name }) => name === 'Redis')
+  console.log(`\nTo look inside Redis, run these in this folder${isThrowaway ? '' : ', with the same REDIS_URL'}:`)
+  for (const command of ['status', 'limits top school', 'sessions list 1']) {
+    console.log(`  npx express-redis-kit ${command}${isThrowaway ? ` --redis ${env.REDIS_URL}` : ''}`)
+  }
   await run([process.execPath, 'build/school/server.js'], { env })
 })

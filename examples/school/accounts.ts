@@ -1,9 +1,10 @@
 import { createHash, randomBytes } from 'node:crypto'
 import { type Request, type RequestHandler, Router } from 'express'
-import { rateLimit, type session } from 'express-redis-kit'
+import { rateLimit, type SessionMiddleware } from 'express-redis-kit'
 import type { Redis } from 'ioredis'
 import type { Pool } from 'pg'
 import { transaction } from './database'
+import { httpError } from './errors'
 
 declare module 'express-redis-kit' {
   interface SessionData {
@@ -16,10 +17,10 @@ const digest = (token: unknown) => createHash('sha256').update(String(token)).di
 /** One mailbox is one key, however it is typed. */
 const emailOf = (req: Request): string => req.body.email.trim().toLowerCase()
 
-const requireEmail: RequestHandler = (req, res, next) => {
+const requireEmail: RequestHandler = (req, _res, next) => {
   const email: unknown = req.body?.email
   if (typeof email === 'string' && /^[!-?A-~]{1,64}@[\w.-]{1,189}$/.test(email.trim())) next()
-  else res.status(400).json({ error: 'Give an email address, such as ada@example.com.' })
+  else next(httpError(400, 'Give an email address, such as ada@example.com.'))
 }
 
 /** The header Retry-After tells when to try again. */
@@ -30,10 +31,10 @@ function explainDenial(req: Request): { error: string } {
 
 function signedIn(req: Request): { id: number; email: string } {
   if (req.session.user) return req.session.user
-  throw Object.assign(new Error('Sign in first.'), { status: 401 })
+  throw httpError(401, 'Sign in first.')
 }
 
-export function accounts(redis: Redis, pool: Pool, sessions: ReturnType<typeof session>): Router {
+export function accounts(redis: Redis, pool: Pool, sessions: SessionMiddleware): Router {
   const router = Router()
 
   const linkLimit = rateLimit({
@@ -48,17 +49,18 @@ export function accounts(redis: Redis, pool: Pool, sessions: ReturnType<typeof s
   })
 
   router.post('/magic-link', requireEmail, linkLimit, async (req, res) => {
+    const email = emailOf(req)
     const token = randomBytes(24).toString('base64url')
     try {
       const insert = `INSERT INTO school.links VALUES ($1, $2, now() + interval '15 minutes')`
-      await pool.query(insert, [digest(token), emailOf(req)])
+      await transaction(pool, (client) => client.query(insert, [digest(token), email]))
     } catch (error) {
       // A link that nobody got does not count against the limits.
       await req.rateLimit?.settle({ email: 0, address: 0 })
       throw error
     }
     // A real school would mail this.
-    res.json({ link: `/magic-link/${token}` })
+    res.json({ email, link: `/magic-link/${token}` })
   })
 
   // The link is deleted only if the session is saved, so it survives a failure of Redis.
@@ -72,7 +74,7 @@ export function accounts(redis: Redis, pool: Pool, sessions: ReturnType<typeof s
            ON CONFLICT (email) DO UPDATE SET email = excluded.email RETURNING id, email`,
           [digest(req.params.token)],
         )
-        if (!rows[0]) throw Object.assign(new Error('This link is used or has expired.'), { status: 410 })
+        if (!rows[0]) throw httpError(410, 'This link is used or has expired.')
         req.session.user = rows[0]
         await req.session.save()
         saved = true
@@ -87,7 +89,7 @@ export function accounts(redis: Redis, pool: Pool, sessions: ReturnType<typeof s
 
   router.get('/me', sessions, async (req, res) => {
     const { id, email } = signedIn(req)
-    res.json({ email, devices: await sessions.list(id) })
+    res.json({ id, email, devices: await sessions.list(id) })
   })
 
   router.post('/logout', sessions, async (req, res) => {
@@ -96,8 +98,8 @@ export function accounts(redis: Redis, pool: Pool, sessions: ReturnType<typeof s
   })
 
   router.post('/logout-everywhere', sessions, async (req, res) => {
-    await sessions.logoutAll(signedIn(req).id)
-    res.sendStatus(204)
+    const { id, email } = signedIn(req)
+    res.json({ email, ended: await sessions.logoutAll(id) })
   })
 
   return router

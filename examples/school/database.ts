@@ -34,16 +34,20 @@ export async function prepareDatabase(pool: Pool): Promise<void> {
   await installOutbox(pool, { 'school.lessons': ['lesson:{id}', 'lessons'] })
 }
 
-/** Commits what `work` did, unless it rejects. */
-export async function transaction(pool: Pool, work: (client: PoolClient) => Promise<void>): Promise<void> {
+/**
+ * Commits what `work` did, unless it rejects. A statement gets 3 seconds, so that one that waits for a lock is rolled
+ * back, and does not commit after the client has given up.
+ */
+export async function transaction<Result>(pool: Pool, work: (client: PoolClient) => Promise<Result>): Promise<Result> {
   const client = await pool.connect()
   // Without a listener, a lost connection would end the process. The next query rejects anyway.
   const ignore = () => {}
   client.on('error', ignore)
   try {
-    await client.query('BEGIN')
-    await work(client)
+    await client.query(`BEGIN; SET LOCAL statement_timeout = '3s'`)
+    const result = await work(client)
     await client.query('COMMIT')
+    return result
   } catch (error) {
     await client.query('ROLLBACK').catch(ignore)
     throw error

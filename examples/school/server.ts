@@ -13,7 +13,7 @@ async function serve(): Promise<void> {
   const redis = createRedis()
   const pool = new Pool({ connectionString: process.env.DATABASE_URL?.trim(), connectionTimeoutMillis: 5000 })
   pool.on('error', (error) => console.error(`Lost an idle Postgres connection: ${error.message}`))
-  const controls = tour(redis, pool)
+  const controls = tour(redis, pool, process.env.REDIS_URL)
   const school = await openSchool(redis, pool, process.env.SESSION_SECRET || randomBytes(32).toString('hex'))
 
   // A proxy on this machine may pass on the client's address, as the tour does for its crowd.

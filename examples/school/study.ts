@@ -1,17 +1,27 @@
 import { Router } from 'express'
-import { type createCache, type session, uniqueCounter, writeBehind } from 'express-redis-kit'
+import { type Cache, type SessionMiddleware, uniqueCounter, writeBehind } from 'express-redis-kit'
 import type { Redis } from 'ioredis'
 import type { Pool } from 'pg'
+import { httpError } from './errors'
+import type { Catalogue } from './lessons'
+
+declare module 'express-redis-kit' {
+  interface SessionData {
+    /** The ids of the last three lessons that were studied, newest first. */
+    recent: number[]
+  }
+}
 
 interface Parts {
   redis: Redis
   pool: Pool
-  cache: ReturnType<typeof createCache>
-  sessions: ReturnType<typeof session>
+  cache: Cache
+  catalogue: Catalogue
+  sessions: SessionMiddleware
 }
 
 /** Who studies what, and for how long. No request here writes to Postgres. */
-export function study({ redis, pool, cache, sessions }: Parts): { router: Router; stop(): Promise<void> } {
+export function study({ redis, pool, cache, catalogue, sessions }: Parts): { router: Router; stop(): Promise<void> } {
   const visitors = uniqueCounter({ redis, name: 'visitors' })
 
   // A batch can be offered twice. Its id goes in with its counts, so the second time adds nothing.
@@ -35,7 +45,7 @@ export function study({ redis, pool, cache, sessions }: Parts): { router: Router
       `SELECT id, title, seconds::float FROM school.lessons JOIN school.study_time ON lesson_id = id
        ORDER BY seconds DESC, id LIMIT 10`,
     )
-    return Promise.all(rows.map(async (row) => ({ ...row, visitors: await visitors.count(`${row.id}`) })))
+    return Promise.all(rows.map(async (row) => ({ ...row, visitors: await visitors.count(row.id) })))
   }
   const refresher = cache.keepFresh('top-ten', loadTopTen, { every: '2s' })
 
@@ -43,18 +53,26 @@ export function study({ redis, pool, cache, sessions }: Parts): { router: Router
 
   router.post('/study', sessions, async (req, res) => {
     const { lesson, seconds } = req.body ?? {}
-    const within = (value: number, most: number) => Number.isInteger(value) && value >= 1 && value <= most
-    if (!within(lesson, 1e9) || !within(seconds, 3600)) {
-      return void res.status(400).json({ error: "Give a lesson's id, and from 1 to 3600 seconds." })
+    if (!Number.isInteger(lesson) || !Number.isInteger(seconds) || seconds < 1 || seconds > 3600) {
+      throw httpError(400, "Give a lesson's id, and from 1 to 3600 seconds.")
     }
-    const visitor = req.session.user?.email ?? `${req.ip}`
-    // A 503 tells the client that it can send the time again. So the call that is safe to repeat goes first, and a
-    // failure of the other, which may have counted, answers 500.
-    await visitors.add(`${lesson}`, visitor)
-    await time.add(`${lesson}`, seconds).catch((cause: unknown) => {
+    const { id } = await catalogue.get(lesson)
+    // A 503 tells the client that it can send the time again. So the calls that are safe to repeat go first, and a
+    // failure of the last, which may have counted, answers 500.
+    await visitors.add(id, req.session.user?.email ?? `${req.ip}`)
+    // The new list depends on the old one. With a plain assignment, one of two parallel requests would lose its lesson.
+    await req.session.update((data) => {
+      data.recent = [...new Set([id, ...(data.recent ?? [])])].slice(0, 3)
+    })
+    await time.add(id, seconds).catch((cause: unknown) => {
       throw new Error('Redis did not confirm the study time', { cause })
     })
     res.sendStatus(204)
+  })
+
+  router.get('/recent', sessions, async (req, res) => {
+    const all = await catalogue.list()
+    res.json((req.session.recent ?? []).flatMap((id) => all.filter((lesson) => lesson.id === id)))
   })
 
   router.get('/top-ten', async (_req, res) => {

@@ -46,6 +46,7 @@ test('two devices sign in, are listed, and are logged out together', async () =>
   await sees('#devices', /Browser.*Phone|Phone.*Browser/)
   await press('Log out everywhere')
   for (const device of ['#browser', '#phone']) await sees(device, /Signed out/)
+  await sees('#logout-result.good', /^Ended 2 sessions of ada@example.com/)
   await sees('[data-channel="session:revoked"]', /^[1-9]/)
 })
 
@@ -80,19 +81,31 @@ test('200 requests at a cold lesson make one query', async () => {
 test('study time reaches the top ten', async () => {
   await press('Study 5 minutes')
   await sees('#study-result.good', /^5 minutes counted/)
+  await sees('#recent', /Strings/)
   await sees('#top-ten', /Strings.*5\s*1$/)
 })
 
 test('with the link cut each part follows its policy, and nobody is signed out', async () => {
   await signInOnBoth()
   await press('Cut the link')
-  await sees('table', /Session.*503,.*local.*200,.*deny.*503,.*Cache.*200 loaded/s)
+  await sees('table', /down, .*Session.*503, \d.*guest\s*200,.*local.*200,.*deny.*503,.*Cache.*200 loaded/s)
   await sees('#browser', /503/)
   await press('Restore the link')
-  await sees('table', /Session.*200,.*local.*200,.*deny.*200,.*Cache.*200 hit/s)
+  await sees('table', /up, .*Session.*200,.*guest\s*200,.*local.*200,.*deny.*200,.*Cache.*200 hit/s)
   await sees('#browser', /Signed in/)
   await sees('[data-channel="redis:recovery"]', /^[1-9]/)
   await until(async () => (await page.locator('.bad').count()) === 0)
+})
+
+test("the kit's command runs against the demo's Redis", async () => {
+  for (const [button, output] of [
+    ['sessions list', /iPhone/],
+    ['status', /Redis is up.*sessions/s],
+    ['limits top', /127\.0\.0\.1/],
+  ]) {
+    await press(button)
+    await sees('#terminal', output)
+  }
 })
 
 test("it fits a phone's width", async () => {

@@ -26,7 +26,7 @@ test('a link signs in once, and "log out everywhere" ends every device on every 
   const { body } = await request(a).get('/me').set('Cookie', laptop).expect(200)
   expect([body.email, body.devices.length]).toEqual(['ada@example.com', 2])
 
-  await request(a).post('/logout-everywhere').set('Cookie', laptop).expect(204)
+  await request(a).post('/logout-everywhere').set('Cookie', laptop).expect(200, { email: 'ada@example.com', ended: 2 })
   for (const cookie of [laptop, phone]) await request(b).get('/me').set('Cookie', cookie).expect(401)
 })
 
@@ -64,6 +64,7 @@ test('study time reaches Postgres and the top ten, with unique visitors', async 
   await request(b).post('/study').send({ lesson: 3, seconds: 60 }).expect(204)
   await request(b).post('/study').send({ lesson: 1, seconds: 90 }).expect(204)
   await request(b).post('/study').send({ lesson: '1; DROP', seconds: 90 }).expect(400)
+  await request(b).post('/study').send({ lesson: 99, seconds: 90 }).expect(404)
   await until(() =>
     request(a)
       .get('/top-ten')
@@ -72,4 +73,28 @@ test('study time reaches Postgres and the top ten, with unique visitors', async 
         { id: 1, title: 'Strings and expiry', seconds: 90, visitors: 1 },
       ]),
   )
+})
+
+test("a page goes with its row, however the lesson's id is spelled", async () => {
+  const paths = ['/lessons/9', '/lessons/009']
+  for (const path of paths)
+    await until(() =>
+      request(a)
+        .get(path)
+        .expect(200)
+        .expect('Cache-Status', /; ?hit/),
+    )
+  await sql.query(`UPDATE school.lessons SET title = 'Leaky buckets' WHERE id = 9`)
+  for (const path of paths) await until(() => request(b).get(path).expect(200, { id: 9, title: 'Leaky buckets' }))
+  for (const id of ['x', '-1', '99999999999']) await request(a).get(`/lessons/${id}`).expect(404)
+})
+
+test('a title must show something, and is stored without the space around it', async () => {
+  const retitle = (title) => request(a).post('/tour/title').send({ title })
+  const blanks = ['', '   ', '\t\n', '\u00a0\u3000', '\u200b \u200d', '\u3164']
+  for (const title of [...blanks, 'a\0b', 'a\nb', 'x'.repeat(81), 7, null, undefined, ['a']]) {
+    await retitle(title).expect(400, /Give a title/)
+  }
+  await request(a).get('/lessons/1').expect(200, { id: 1, title: 'Strings and expiry' })
+  await retitle('  Cadenas y más 🧵 ').expect(200, { title: 'Cadenas y más 🧵' })
 })

@@ -1,10 +1,12 @@
 // The levers behind the demo's page. None of this belongs in a real app.
+import { execFile } from 'node:child_process'
 import { subscribe } from 'node:diagnostics_channel'
 import express, { type Request, type RequestHandler, type Router } from 'express'
 import { createCache, rateLimit, session } from 'express-redis-kit'
 import type { Redis } from 'ioredis'
 import type { Pool } from 'pg'
-import { answerError } from '../school'
+import { transaction } from '../database'
+import { answerError, httpError } from '../errors'
 
 const ALGORITHMS = ['fixed-window', 'sliding-log', 'sliding-counter', 'token-bucket'] as const
 const CHANNELS = [
@@ -30,9 +32,15 @@ function liveFigures(): RequestHandler {
 
 /** A second device. The page keeps its cookie, which a browser would mix up with its own. */
 const phone: RequestHandler = async (req, res) => {
-  const { path, cookie = '' } = req.body
-  if (!/^\/(me|magic-link\/[\w-]+)$/.test(path)) return void res.sendStatus(400)
-  const answer = await fetch(origin(req) + path, { headers: { cookie, 'user-agent': PHONE }, redirect: 'manual' })
+  const { path, cookie = '' } = req.body ?? {}
+  if (!/^\/(me|logout|logout-everywhere|magic-link\/[\w-]+)$/.test(path))
+    throw httpError(400, 'The phone has no such page.')
+  const method = path.startsWith('/logout') ? 'POST' : 'GET'
+  const answer = await fetch(origin(req) + path, {
+    method,
+    headers: { cookie, 'user-agent': PHONE },
+    redirect: 'manual',
+  })
   if (answer.status === 302) return void res.json({ cookie: answer.headers.get('set-cookie')?.split(';')[0] })
   for (const name of ['content-type', 'retry-after']) {
     const value = answer.headers.get(name)
@@ -57,12 +65,12 @@ function stampede(redis: Redis, pool: Pool): RequestHandler {
   let queries = 0
   pool.query = new Proxy(pool.query, {
     apply(query, self, args) {
-      if (/^SELECT .* WHERE id/.test(args[0]) && args[1][0] === '2') queries++
+      if (/^SELECT .* WHERE id/.test(args[0]) && args[1][0] === 2) queries++
       return Reflect.apply(query, self, args)
     },
   })
   return async (req, res) => {
-    // With the link cut this fails, and the crowd meets the outage policy.
+    // The page has no tag of its own, and goes with the row. With the link cut this fails, and takes effect later.
     const [invalidation] = await Promise.allSettled([cache.invalidateTags(['lesson:2'])])
     const before = queries
     const statuses = await Promise.all(Array.from({ length: CROWD }, (_, visitor) => visitLesson(req, visitor)))
@@ -91,30 +99,55 @@ function linkSwitch(redis: Redis): RequestHandler {
     },
   })
   return (req, res) => {
-    cut = req.body.cut ?? cut
+    cut = req.body?.cut ?? cut
     for (const client of clients) enforce(client)
     res.json({ cut })
   }
 }
 
+function retitle(pool: Pool): RequestHandler {
+  return async (req, res) => {
+    const title = typeof req.body?.title === 'string' ? req.body.title.trim() : ''
+    const isVisible = /[^\s\p{Default_Ignorable_Code_Point}]/u.test(title)
+    if (!isVisible || title.length > 80 || /\p{Cc}/u.test(title)) {
+      throw httpError(400, 'Give a title of 1 to 80 characters, on one line, that is not blank.')
+    }
+    const update = 'UPDATE school.lessons SET title = $1 WHERE id = 1 RETURNING title'
+    const { rows } = await transaction(pool, (client) => client.query(update, [title]))
+    if (!rows[0]) throw httpError(404, 'Lesson 1 has been deleted.')
+    res.json(rows[0])
+  }
+}
+
+/** Runs the kit's command as an operator would: in a process of its own, which knows only Redis's address. */
+function operate(redisUrl: string | undefined): RequestHandler {
+  return (req, res) => {
+    const command = String(req.body?.command)
+    if (!/^(status|limits top school --rows 5|sessions list \d{1,10})$/.test(command)) {
+      throw httpError(400, 'The page does not run that command.')
+    }
+    const options = { env: { ...process.env, REDIS_URL: redisUrl }, timeout: 12_000 }
+    execFile(process.execPath, ['dist/cli/main.js', ...command.split(' ')], options, (error, stdout, stderr) => {
+      res.json({ output: stdout + stderr, succeeded: !error })
+    })
+  }
+}
+
 /** Call this before anything else uses `redis`, or the switch misses the connections that are open by then. */
-export function tour(redis: Redis, pool: Pool): Router {
+export function tour(redis: Redis, pool: Pool, redisUrl: string | undefined): Router {
   const controls = express.Router().use(express.json())
   controls.post('/link', linkSwitch(redis))
   controls.get('/figures', liveFigures())
   controls.post('/phone', phone)
   controls.post('/stampede', stampede(redis, pool))
-
-  controls.post('/title', async (req, res) => {
-    const { rowCount } = await pool.query('UPDATE school.lessons SET title = $1 WHERE id = 1', [req.body.title])
-    if (rowCount) res.json({})
-    else res.status(404).json({ error: 'Lesson 1 has been deleted.' })
-  })
+  controls.post('/title', retitle(pool))
+  controls.post('/command', operate(redisUrl))
 
   const decision = (passed: boolean) => ({ passed, time: performance.now() })
   for (const algorithm of ALGORITHMS) {
     const limit = rateLimit({
       redis,
+      name: `tour-${algorithm}`,
       algorithm,
       limit: 10,
       window: '2s',
@@ -127,10 +160,13 @@ export function tour(redis: Redis, pool: Pool): Router {
   }
 
   for (const onOutage of ['local', 'deny'] as const) {
-    controls.get(`/probe/${onOutage}`, rateLimit({ redis, name: onOutage, limit: 100, window: '1s', onOutage }), ok)
+    const limit = rateLimit({ redis, name: `tour-${onOutage}`, limit: 100, window: '1s', onOutage })
+    controls.get(`/probe/${onOutage}`, limit, ok)
   }
-  const sessions = session({ redis, name: 'tour.sid', secret: crypto.randomUUID(), saveUninitialized: true })
-  controls.get('/probe/session', sessions, ok)
+  // Only a request with a session asks Redis, so the probes get one.
+  const probe = { redis, name: 'tour.sid', secret: crypto.randomUUID(), idleTimeout: '1m', saveUninitialized: true }
+  controls.get('/probe/session', session(probe), ok)
+  controls.get('/probe/anonymous', session({ ...probe, name: 'tour.guest', onOutage: 'anonymous' }), ok)
   controls.use(answerError)
 
   return express.Router().use(express.static('examples/school/tour/page')).use('/tour', controls)

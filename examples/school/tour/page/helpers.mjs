@@ -1,4 +1,5 @@
 const TIMEOUT_MS = 15_000
+const POLL_MS = 1000
 
 export const byId = (id) => document.getElementById(id)
 export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds))
@@ -41,11 +42,49 @@ function retryAdvice(seconds) {
   return ` Try again in ${seconds < 120 ? plural(seconds, 'second') : plural(Math.ceil(seconds / 60), 'minute')}.`
 }
 
+/** Whether the school says that it did nothing. After any other failure, or no answer, a request may still take effect. */
+export const isRefusal = ({ status }) => status < 500 || status === 503
+
+/** Describes a failure of `subject`, such as 'The UPDATE', and claims no more than is known. */
+export const failureOf = (subject) => (error) =>
+  isRefusal(error) ? `${subject} failed.` : `${subject} was not confirmed, and may still take effect.`
+
+/**
+ * Keeps a part of the page up to date: every second, `draw` gets what `read` resolves with. While either fails, the
+ * element `errorId` shows `failure` and the reason. An action calls the function that this returns, which reads at
+ * once and resolves with the result. A read that began before an action, or before the one on show, is never drawn.
+ */
+export function keepShowing({ read, draw, errorId, failure }) {
+  let [reads, oldestWanted] = [0, 0]
+
+  async function update() {
+    const turn = ++reads
+    const reading = read()
+    await Promise.allSettled([reading])
+    if (turn < oldestWanted) return reading
+    oldestWanted = turn
+    try {
+      draw(await reading)
+      show(errorId, '')
+    } catch (error) {
+      show(errorId, `${failure} ${error.message}`, 'bad')
+    }
+    return reading
+  }
+
+  const poll = () => Promise.allSettled([update()]).then(() => setTimeout(poll, POLL_MS))
+  void poll()
+  return () => {
+    oldestWanted = reads + 1
+    return update()
+  }
+}
+
 /**
  * Runs `action` when a button is pressed or a form is sent, one run at a time. The button keeps the focus.
- * If `action` rejects, the element `resultId` shows `failure` and the reason.
+ * If `action` rejects, the element `resultId` shows what `describe` says of the error, and the reason.
  */
-export function onUse(id, resultId, failure, action) {
+export function onUse(id, resultId, describe, action) {
   const target = byId(id)
   const button = target.querySelector('button') ?? target
   target.addEventListener(target === button ? 'click' : 'submit', async (event) => {
@@ -53,7 +92,7 @@ export function onUse(id, resultId, failure, action) {
     if (button.ariaBusy === 'true') return
     button.ariaBusy = 'true'
     show(resultId, '')
-    await action().catch((error) => show(resultId, `${failure} ${error.message}`, 'bad'))
+    await action().catch((error) => show(resultId, `${describe(error)} ${error.message}`, 'bad'))
     button.ariaBusy = 'false'
   })
 }

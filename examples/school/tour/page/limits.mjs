@@ -1,6 +1,6 @@
 import { byId, call, element, onUse, show, sleep } from './helpers.mjs'
 
-const ALGORITHMS = ['fixed-window', 'sliding-log', 'sliding-counter', 'token-bucket']
+const ALGORITHMS = ['sliding-log', 'fixed-window', 'sliding-counter', 'token-bucket']
 const MIN_SPAN_MS = 4000
 /** When to send, and how many: one opens a window, and two crowds straddle its end. */
 const WAVES = [
@@ -56,13 +56,18 @@ async function sendWave(algorithm, key, count) {
   return answers.sort((a, b) => b.passed - a.passed).map((answer, height) => ({ ...answer, algorithm, height }))
 }
 
-onUse('burst', 'burst-result', 'The burst stopped.', async () => {
-  const [key, start, answers] = [crypto.randomUUID(), performance.now(), []]
-  draw(answers)
-  for (const [time, count] of WAVES) {
-    await sleep(start + time - performance.now())
-    const waves = await Promise.all(ALGORITHMS.map((algorithm) => sendWave(algorithm, key, count)))
-    answers.push(...waves.flat())
+onUse(
+  'burst',
+  'burst-result',
+  () => 'The burst stopped.',
+  async () => {
+    const [key, start, answers] = [crypto.randomUUID(), performance.now(), []]
     draw(answers)
-  }
-})
+    for (const [time, count] of WAVES) {
+      await sleep(start + time - performance.now())
+      const waves = await Promise.all(ALGORITHMS.map((algorithm) => sendWave(algorithm, key, count)))
+      answers.push(...waves.flat())
+      draw(answers)
+    }
+  },
+)

@@ -1,14 +1,4 @@
-import { byId, call, element, onUse, show } from './helpers.mjs'
-
-/** The sign-in link stays until the school has used it or called it expired. */
-let link
-
-function setLink(path) {
-  link = path
-  show('link-path', link ? `Shown, not mailed: ${link}` : '')
-  if (!link) byId('sign-in').querySelector('button').focus()
-  byId('link-actions').hidden = !link
-}
+import { byId, call, element, failureOf, keepShowing, onUse, plural, show } from './helpers.mjs'
 
 async function onPhone(path) {
   const answer = await call('/tour/phone', { path, cookie: sessionStorage.phoneCookie })
@@ -16,56 +6,106 @@ async function onPhone(path) {
   return answer
 }
 
+/** Each also gets an `account`: what `/me` last said, while it is signed in. */
+const browser = { id: 'browser', name: 'This browser', open: call }
+const phone = { id: 'phone', name: 'The phone', open: onPhone }
+const devices = [browser, phone]
+
+/** "Log out everywhere" is sent from this device, and the sessions that are listed are its account's. */
+const shownDevice = () => devices.find(({ account }) => account)
+export const shownAccount = () => shownDevice()?.account
+
 /** Only a 401 means that a device is signed out. After any other failure its state is unknown. */
-async function showDevice(id, open) {
-  try {
-    const { body } = await open('/me')
-    show(id, `Signed in as ${body.email}`)
-    return { devices: body.devices }
-  } catch (error) {
-    const signedOut = error.status === 401
-    show(id, signedOut ? 'Signed out' : `Unknown (${error.status ?? 'no answer'})`)
-    return signedOut ? {} : { error }
-  }
+const readDevice = (device) =>
+  device.open('/me').then(
+    ({ body }) => ({ device, account: body }),
+    (error) => (error.status === 401 ? { device } : { device, error }),
+  )
+
+function drawDevice({ device, account, error }) {
+  if (error) return show(device.id, `Unknown (${error.status ?? 'no answer'})`)
+  device.account = account
+  show(device.id, account ? `Signed in as ${account.email}` : 'Signed out')
+  byId(`${device.id}-logout`).hidden = !account
 }
 
-export async function showSessions() {
-  const [browser, phone] = await Promise.all([showDevice('browser', call), showDevice('phone', onPhone)])
-  const items = (browser.devices ?? phone.devices ?? []).map(({ userAgent, ip, createdAt }) => {
+function drawAccount(account) {
+  byId('account').hidden = !account
+  show('account-name', account ? `Sessions of ${account.email}` : 'Sessions')
+  const items = (account?.devices ?? []).map(({ userAgent, ip, createdAt }) => {
     const kind = /Mobile/.test(userAgent) ? 'Phone' : 'Browser'
     return element('li', `${kind} at ${ip}, since ${new Date(createdAt).toLocaleTimeString()}`)
   })
   byId('devices').replaceChildren(...items)
-  if (!browser.error) byId('logout').hidden = !browser.devices
-  if (browser.error || phone.error) throw browser.error ?? phone.error
 }
 
-/** The action has succeeded even if this fails, and the next poll reports the failure. */
-const refreshSessions = () => showSessions().catch(() => {})
+const refreshSessions = keepShowing({
+  read: () => Promise.all(devices.map(readDevice)),
+  draw(states) {
+    for (const state of states) drawDevice(state)
+    drawAccount(shownAccount())
+    const failed = states.find(({ error }) => error)
+    if (failed) throw failed.error
+  },
+  errorId: 'sessions-error',
+  failure: 'Could not check who is signed in.',
+})
 
-async function openLink(open) {
-  const opened = link
-  const forget = () => link === opened && setLink(undefined)
-  await open(opened).catch((error) => {
+/** The news comes after the devices are drawn, and replaces earlier news, so that the card never contradicts itself. */
+async function announce(id, text) {
+  await refreshSessions()
+  for (const note of ['link-note', 'logout-result']) show(note, '')
+  show(id, text, 'good')
+}
+
+/** A sign-in link is kept, over a reload too, until the school has used it or called it expired. */
+const keptLink = () => JSON.parse(sessionStorage.link ?? 'null')
+
+function keepLink(kept) {
+  sessionStorage.link = JSON.stringify(kept)
+  show('link-path', kept ? `The link for ${kept.email}, shown here and not mailed: ${kept.link}` : '')
+  if (!kept && byId('link-actions').contains(document.activeElement)) byId('sign-in').querySelector('button').focus()
+  byId('link-actions').hidden = !kept
+}
+
+async function openLink(device) {
+  const { email, link } = keptLink()
+  const forget = () => keptLink()?.link === link && keepLink(null)
+  await device.open(link).catch((error) => {
     if (error.status === 410) forget()
     else error.message += ' You can open the same link again.'
     throw error
   })
   forget()
-  show('link-note', 'That link is used. Each device needs its own.')
-  show('logout-result', '')
-  await refreshSessions()
+  await announce('link-note', `${device.name} signed in as ${email}.`)
 }
 
-onUse('sign-in', 'link-note', 'No new link.', async () => {
-  const { body } = await call('/magic-link', { email: byId('email').value })
-  setLink(body.link)
-})
-onUse('open-here', 'link-note', 'The sign-in failed.', () => openLink(call))
-onUse('open-on-phone', 'link-note', 'The sign-in failed.', () => openLink(onPhone))
-onUse('logout', 'logout-result', 'The logout was not confirmed.', async () => {
-  await call('/logout-everywhere', {})
-  show('logout-result', 'Every session of this account has ended.', 'good')
-  byId('email').focus()
-  await refreshSessions()
+function onLogout(id, logOut) {
+  // Even a logout that got a 503 may take effect: the kit repeats it when Redis is back.
+  const describe = () => 'The logout was not confirmed.'
+  onUse(id, 'logout-result', describe, async () => {
+    await announce('logout-result', await logOut())
+    if (!byId(id).checkVisibility()) byId('email').focus()
+  })
+}
+
+keepLink(keptLink())
+onUse(
+  'sign-in',
+  'link-note',
+  () => 'No new link.',
+  async () => keepLink((await call('/magic-link', { email: byId('email').value })).body),
+)
+onUse('open-here', 'link-note', failureOf('The sign-in'), () => openLink(browser))
+onUse('open-on-phone', 'link-note', failureOf('The sign-in'), () => openLink(phone))
+
+for (const device of devices) {
+  onLogout(`${device.id}-logout`, async () => {
+    await device.open('/logout', {})
+    return `${device.name} logged out.`
+  })
+}
+onLogout('logout', async () => {
+  const { email, ended } = (await shownDevice().open('/logout-everywhere', {})).body
+  return `Ended ${plural(ended, 'session')} of ${email}.`
 })
