@@ -1,3 +1,5 @@
+const fs = require('node:fs')
+const path = require('node:path')
 const { startPostgres, startRedis } = require('./servers')
 const { main, run, setUp } = require('./set-up')
 
@@ -14,6 +16,8 @@ main(async () => {
     console.log(`Starting a throwaway ${name} (set ${variable} to use your own)…`)
     env[variable] = (await start()).url
   }
+  // npx makes the command executable only the first time, and a new build loses that.
+  fs.chmodSync(path.join(__dirname, '../dist/cli/main.js'), 0o755)
   // The user's own address may hold a password, so it is not printed.
   const isThrowaway = throwaways.some(({ name }) => name === 'Redis')
   console.log(`\nTo look inside Redis, run these in this folder${isThrowaway ? '' : ', with the same REDIS_URL'}:`)

@@ -1,5 +1,6 @@
 const { execFile, spawn } = require('node:child_process')
 const { once } = require('node:events')
+const fs = require('node:fs')
 const { promisify } = require('node:util')
 const request = require('supertest')
 const { atEnd, copyOfCheckout, emptyFolder, until } = require('../support')
@@ -18,6 +19,7 @@ test('the commands that `npm start` prints work against its throwaway Redis', as
   const { link } = (await request(url).post('/magic-link').send({ email: 'ada@example.com' }).expect(200)).body
   await request(url).get(link).set('User-Agent', 'Lynx').expect(302)
 
+  expect(fs.statSync(`${cwd}/dist/cli/main.js`).mode & 0o111).toBe(0o111)
   // Offline, npx can find the command only in the checkout.
   const options = { cwd, env: { ...env, npm_config_offline: 'true', npm_config_cache: emptyFolder() } }
   const outputs = []

@@ -105,15 +105,17 @@ test('two requests that overlap both get their lesson into the recent ones', asy
     instance.post('/study').set('Cookie', cookie).send({ lesson, seconds: 1 })
   const cookie = (await study(other, 10).expect(204)).headers['set-cookie'][0].split(';')[0]
   await study(other, 12).expect(204)
-  let slow
+  let status
   // Only lesson 11 is not cached, so its request reads the session and then waits for Postgres.
   await whileLocked('school.lessons', async () => {
-    slow = study(app, 11, cookie).then(({ status }) => status)
+    void study(app, 11, cookie).then((response) => {
+      status = response.status
+    })
     const waiting = `SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE '%WHERE id = $1'`
     await until(async () => (await sql.query(waiting)).rowCount)
     await study(other, 12, cookie).expect(204)
   })
-  expect(await slow).toBe(204)
+  expect(await until(() => status)).toBe(204)
   const { body } = await other.get('/recent').set('Cookie', cookie).expect(200)
   expect(body.map(({ id }) => id)).toEqual([11, 12, 10])
 })
