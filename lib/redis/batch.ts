@@ -20,12 +20,19 @@ export interface Call {
   args: Argument[]
 }
 
-/** A call that waits for its reply. */
-export interface PendingCall extends Call {
-  /** Whether it waits while a deletion of one of its keys is due. The deletions themselves do not. */
-  awaitsDeletions: boolean
-  resolve(reply: unknown): void
-  reject(error: Error): void
+/**
+ * A call that waits for its reply. It is a class because V8 may come to allocate an object literal in its old generation,
+ * where this one would keep its whole request in memory until a full garbage collection.
+ */
+export class PendingCall implements Call {
+  constructor(
+    readonly keys: Keys,
+    readonly args: Argument[],
+    /** Whether it waits while a deletion of one of its keys is due. The deletions themselves do not. */
+    readonly awaitsDeletions: boolean,
+    readonly resolve: (reply: unknown) => void,
+    readonly reject: (error: Error) => void,
+  ) {}
 }
 
 /** A way to serve many calls with one command: a script, or MGET. */

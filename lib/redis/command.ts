@@ -35,15 +35,22 @@ function defineCommandClass(client: Client) {
    * into spans. They hold session ids, session data and cached values.
    */
   return class extends Base {
-    readonly #args: Argument[]
+    #args: Argument[]
     readonly #key: string
-    readonly #mayWrite: MayWrite
+    #mayWrite: MayWrite | undefined
 
     constructor(name: string, args: Argument[], binary: boolean, key: string, mayWrite: MayWrite) {
       super(name, [], { replyEncoding: binary ? null : 'utf8' })
       this.#args = args
       this.#key = key
       this.#mayWrite = mayWrite
+      // ioredis gives each command a function that V8 allocates in its old generation. Through that, a finished command
+      // would keep all the requests of its batch in memory until a full garbage collection.
+      const release = () => {
+        this.#args = []
+        this.#mayWrite = undefined
+      }
+      this.promise.then(release, release)
     }
 
     override getSlot(): number {
@@ -52,7 +59,7 @@ function defineCommandClass(client: Client) {
 
     /** ioredis cannot be told to drop a command that it has queued, so an unwanted one is replaced by a harmless one. */
     override toWritable(socket: object): string | Buffer {
-      return this.#mayWrite(socket as Socket) ? encode(this.name, this.#args) : PING
+      return this.#mayWrite?.(socket as Socket) ? encode(this.name, this.#args) : PING
     }
   } as new (
     ...parameters: [name: string, args: Argument[], binary: boolean, key: string, mayWrite: MayWrite]

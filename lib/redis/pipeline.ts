@@ -5,7 +5,7 @@ import type { KitError } from '../shared/errors'
 import { getOrAdd } from '../shared/maps'
 import { Warnings } from '../shared/report'
 import { clearInterval, nextTick, performance, setImmediate, setInterval, sleep } from '../shared/timers'
-import { type Argument, Batch, type Keys, MAX_BATCH_CALLS, type Operation, type PendingCall, sizeOf } from './batch'
+import { type Argument, Batch, type Keys, MAX_BATCH_CALLS, type Operation, PendingCall, sizeOf } from './batch'
 import { type BreakerContext, CircuitBreaker } from './breaker'
 import { duplicate } from './connect/duplicate'
 import { close, isClosed } from './connect/ioredis-fixes'
@@ -141,14 +141,14 @@ export class Pipeline implements BreakerContext {
 
   call(lane: Lane, operation: Operation, keys: Keys, args: Argument[], awaitsDeletions = true): Promise<unknown> {
     return new Promise((resolve, reject) =>
-      this.#enqueue(lane, operation, { keys, args, awaitsDeletions, resolve, reject }),
+      this.#enqueue(lane, operation, new PendingCall(keys, args, awaitsDeletions, resolve, reject)),
     )
   }
 
   /** Sends a call with no arguments now, in a command of its own, even if the breaker is open. */
   callAlone(lane: Lane, operation: Operation, keys: Keys): Promise<unknown> {
     return new Promise((resolve, reject) =>
-      this.#sendAlone(lane, this.main, operation, { keys, args: [], awaitsDeletions: false, resolve, reject }),
+      this.#sendAlone(lane, this.main, operation, new PendingCall(keys, [], false, resolve, reject)),
     )
   }
 
@@ -341,7 +341,7 @@ function inParts(call: PendingCall, size: number, send: (part: PendingCall) => v
   const parts: Promise<unknown>[] = []
   for (let start = 0; start < call.keys.length; start += size) {
     const keys = call.keys.slice(start, start + size) as Keys
-    parts.push(new Promise((resolve, reject) => send({ ...call, keys, resolve, reject })))
+    parts.push(new Promise((resolve, reject) => send(new PendingCall(keys, call.args, call.awaitsDeletions, resolve, reject))))
   }
   Promise.all(parts).then((values) => call.resolve(values.flat()), call.reject)
 }
