@@ -341,7 +341,9 @@ function inParts(call: PendingCall, size: number, send: (part: PendingCall) => v
   const parts: Promise<unknown>[] = []
   for (let start = 0; start < call.keys.length; start += size) {
     const keys = call.keys.slice(start, start + size) as Keys
-    parts.push(new Promise((resolve, reject) => send(new PendingCall(keys, call.args, call.awaitsDeletions, resolve, reject))))
+    parts.push(
+      new Promise((resolve, reject) => send(new PendingCall(keys, call.args, call.awaitsDeletions, resolve, reject))),
+    )
   }
   Promise.all(parts).then((values) => call.resolve(values.flat()), call.reject)
 }
