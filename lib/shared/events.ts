@@ -12,8 +12,8 @@ export interface KitEvents {
   'express-redis-kit:cache:hit': { key: string; stale: boolean }
   'express-redis-kit:cache:miss': { key: string }
   'express-redis-kit:cache:invalidated': { tags: string[]; paths: string[]; all: boolean }
-  'express-redis-kit:response-cache:hit': { path: string; route: string | undefined; stale: boolean }
-  'express-redis-kit:response-cache:miss': { path: string; route: string | undefined; reason: string }
+  'express-redis-kit:response-cache:hit': { path: string; route?: string | undefined; stale: boolean }
+  'express-redis-kit:response-cache:miss': { path: string; route?: string | undefined; reason: string }
   'express-redis-kit:rate-limit:denied': { limiter: string; limit?: string; retryAfterMs: number; dryRun: boolean }
   'express-redis-kit:session:revoked': {
     reason: 'destroy' | 'sign-out' | 'revoke' | 'logoutAll' | 'logoutBy' | 'maxPerUser'

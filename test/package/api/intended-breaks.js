@@ -15,4 +15,6 @@ module.exports = [
   [/may now be Cached</, 'Results have the type `Cached<T>`'],
   // An array stored rows in the database's order under the wrong keys.
   [/getOrLoadMany\(#2\)\(\) no longer accepts ReadonlyArray/, 'returns a Map of the keys that it was given'],
+  // Only a type that must list every event is affected.
+  [/KitEvents.express-redis-kit:cache:invalidated is now required/, 'New: the [`cache:invalidated`]'],
 ]
