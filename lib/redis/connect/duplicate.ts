@@ -22,6 +22,8 @@ export const SAFE_OPTIONS = {
   // ioredis keeps the process alive this long after closing a dead or frozen connection.
   disconnectTimeout: 100,
   stringNumbers: false,
+  // CLIENT SETINFO would fill the ACL's log, and no rule can grant it on all versions without CLIENT KILL.
+  disableClientInfo: true,
 } satisfies RedisOptions
 
 /** With these, ioredis sends a command again only after a redirect, which proves that the command has not run. */
