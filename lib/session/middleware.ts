@@ -76,6 +76,16 @@ export function session(options: SessionOptions): SessionMiddleware {
     return marker
   }
 
+  /** Sets `req.session`. Returns the error for `next`, if there is one. */
+  function attach(visit: Visit, loaded: Loaded | undefined, readOnly?: 'detached' | 'outage'): Error | undefined {
+    try {
+      new RequestSession(context, visit, loaded, readOnly)
+      return undefined
+    } catch (error) {
+      return withStatus(error)
+    }
+  }
+
   const middleware: RequestHandler = (req, res, next: NextFunction) => {
     prepareRequest(req, res)
     if (req.session) return next()
@@ -94,23 +104,22 @@ export function session(options: SessionOptions): SessionMiddleware {
     visit.presented = presented
     req.sessionStore = adapter as unknown as Request['sessionStore']
 
-    const attach = (loaded?: Loaded, mode: 'detached' | 'outage' | undefined = readOnly) => {
-      try {
-        new RequestSession(context, visit, loaded, mode)
-      } catch (error) {
-        return next(withStatus(error))
-      }
-      next()
-    }
-    if (!cookies.length) return attach()
+    if (!cookies.length) return next(attach(visit, undefined, readOnly))
     const loading = presented && cookies.length === 1 ? store.load(presented.id, !passive) : loadFirst(visit, cookies)
-    loading.then(attach, (error) => {
-      // A detached request fills a cache, which must not get the anonymous page in the place of the user's.
-      const goesOn = settings.onOutage === 'anonymous' && isOutage(error) && isSafeMethod(req) && !readOnly
-      if (!goesOn) return next(withStatus(error))
-      store.redis.report(error)
-      attach(undefined, 'outage')
-    })
+    // `next` gets a step of its own. So a batch's sessions are all attached before any handler makes a system call, which
+    // would push this code out of the CPU's caches.
+    void loading
+      .then(
+        (loaded) => attach(visit, loaded, readOnly),
+        (error) => {
+          // A detached request fills a cache, which must not get the anonymous page in the place of the user's.
+          const goesOn = settings.onOutage === 'anonymous' && isOutage(error) && isSafeMethod(req) && !readOnly
+          if (!goesOn) return withStatus(error)
+          store.redis.report(error)
+          return attach(visit, undefined, 'outage')
+        },
+      )
+      .then(next)
   }
 
   const sessions = Object.assign(middleware, createUserSessions(store), {
