@@ -23,9 +23,9 @@ async function inService({ instances }, probeCount = PROBES) {
   await until(async () => (await Promise.all(instances.map(isServing))).every(Boolean))
 }
 
-/** What the instances have told `onError` and the outage channel since the last call, and when they paused. */
+/** What the instances have told `onError` and the outage channel since the last call, their pauses and repeats. */
 async function takeReports({ instances }) {
-  const taken = { reports: [], pauses: [] }
+  const taken = { reports: [], pauses: [], repeats: [] }
   for (const instance of instances) {
     const { status, body } = await call(instance, 'GET', '/reports')
     if (status !== 200) throw new Error('An instance died by itself')
@@ -87,7 +87,7 @@ async function runRound(deployment, event) {
 
   await stopWatchers(world, operations)
   await inService(world, 0)
-  const { reports, pauses } = await takeReports(world)
+  const { reports, pauses, repeats } = await takeReports(world)
   for (const { proxy } of nodes) proxy.sent.length = 0
 
   // A silence that no fault explains means that the machine gave Redis or a proxy no CPU.
@@ -97,8 +97,11 @@ async function runRound(deployment, event) {
   const { losesData, killsInstance } = event ?? {}
   const { slowMoves } = world
   const survivors = instances.map(({ child }) => child.pid)
-  const facts = { isCluster: nodes.length > 1, losesData, killsInstance, survivors, recoveryMs }
-  return { operations, reports, pauses, outages, starved, slowMoves, ...facts }
+  // An idle connection may learn of a fault only in the next round.
+  const mayRepeat = outages.length > 0 || deployment.hadOutage
+  deployment.hadOutage = outages.length > 0
+  const facts = { mayRepeat, isCluster: nodes.length > 1, losesData, killsInstance, survivors, recoveryMs }
+  return { operations, reports, pauses, repeats, outages, starved, slowMoves, ...facts }
 }
 
 module.exports = { CLIENTS_PER_GROUP, inService, RECOVERY_MS, runRound, takeReports }

@@ -39,3 +39,18 @@ test("a page's load is excused only if an invalidation came between the start of
   }
   expect([breaks(90), breaks(120)]).toEqual([false, true])
 })
+
+test('a repeat after a fault excuses one more load of the keys that it names, while they are in use', () => {
+  const breaks = (changes, { mayRepeat = true, loads = 2 } = {}) => {
+    const repeats = [{ type: 'repeat', kind: 'value', key: 'k', means: 'key', start: 100, end: 110, ...changes }]
+    const operations = Array.from({ length: loads }, (_, index) => load('value', 200 * index, 200 * index + 10))
+    return [...oneLoadPerColdKey({ operations, repeats, mayRepeat, reports: [] })].length > 0
+  }
+  for (const means of ['key', 'tag', 'clear']) {
+    expect(breaks({ means })).toBe(false)
+    expect(breaks({ means }, { loads: 3 })).toBe(true)
+    expect(breaks({ means }, { mayRepeat: false })).toBe(true)
+    expect(breaks({ means, start: 300, end: 310 })).toBe(true)
+  }
+  expect([breaks({ key: 'other' }), breaks({ kind: 'late' })]).toEqual([true, true])
+})

@@ -76,6 +76,7 @@ async function soak({ topology, operations, seed, bug, only, groups = 1, roundSi
 
 function describeStep({
   type,
+  means,
   time,
   code,
   message,
@@ -87,6 +88,8 @@ function describeStep({
   status,
   body,
 }) {
+  if (type === 'repeat')
+    return [`${start.toFixed(1)}–${end.toFixed(1)}`, `pid ${instance}`, `repeat by ${means}`].join('  ')
   if (!request) return [time.toFixed(1), `pid ${instance}`, type, code, message].join('  ')
   return [`${start.toFixed(1)}–${end.toFixed(1)}`, `pid ${instance}`, request, status, JSON.stringify(body)].join('  ')
 }

@@ -22,7 +22,7 @@ function cacheCalls(kit, common) {
   const tagsFor = (key) => [`tag:${key}`]
   const tagsOfValue = ({ key }) => tagsFor(key)
   const optionsFor = (kind, key) => ({ ttl: TTL_MS, tags: kind === 'late' ? tagsOfValue : tagsFor(key) })
-  const wrapped = shared.wrap('wrapped', ({ key }) => slowly(5, newValue(key)), { ttl: TTL_MS, tags: tagsOfValue })
+  const wrapped = shared.wrap('wrapped', (key) => slowly(5, newValue(key)), { ttl: TTL_MS, tags: tagsOfValue })
   let timedLoads = 0
 
   return {
@@ -44,13 +44,13 @@ function cacheCalls(kit, common) {
       const value = await shared.getOrLoad(`timed:${key}`, load, { ttl: ({ ttlMs }) => ttlMs, tags: tagsFor(key) })
       return { ...value, isOwnLoad: ownLoads.includes(value.load) }
     },
-    wrapped: (key) => wrapped({ key }),
+    wrapped: (key) => wrapped(key),
     get: (kind, key) => cacheFor(kind).get(`${kind}:${key}`),
     set: (kind, key, id) => cacheFor(kind).set(`${kind}:${key}`, { key, set: id }, optionsFor(kind, key)),
     invalidate(kind, key, means) {
       if (means === 'clear') return cacheFor(kind).clear()
       if (means === 'tag') return cacheFor(kind).invalidateTags(tagsFor(key))
-      return kind === 'wrapped' ? wrapped.invalidate({ key }) : cacheFor(kind).invalidate(`${kind}:${key}`)
+      return kind === 'wrapped' ? wrapped.invalidate(key) : cacheFor(kind).invalidate(`${kind}:${key}`)
     },
   }
 }

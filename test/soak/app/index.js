@@ -36,6 +36,7 @@ function soakApp({ place, timeout, bug }) {
   const { clock, kitApp } = require('../../support/kit-app')
   const kit = require('express-redis-kit')
 
+  const takeRepeats = require('./repeats').watchForRepeats()
   const reports = []
   const record = (type, { code, message }) => reports.push({ type, time: clock(), code, message })
   let openBreakers = 0
@@ -52,7 +53,9 @@ function soakApp({ place, timeout, bug }) {
   const app = kitApp(common, { bearer: true }, planted)
     .disable('etag')
     .disable('x-powered-by')
-    .get('/reports', (_req, res) => res.json({ reports: reports.splice(0), pauses: pauses.splice(0) }))
+    .get('/reports', (_req, res) =>
+      res.json({ reports: reports.splice(0), pauses: pauses.splice(0), repeats: takeRepeats() }),
+    )
     .get('/breakers', (_req, res) => res.json({ open: openBreakers }))
     .get('/heap', (_req, res) => {
       collectGarbage()

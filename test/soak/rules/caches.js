@@ -7,8 +7,9 @@ const findGets = (operations) =>
     .flatMap((get) => get.keys?.map((key, index) => ({ ...get, key, body: get.body.values[index] ?? {} })) ?? get)
 
 /** For each entry, its gets and the invalidations that cover it. */
-function* entries(operations) {
-  const invalidations = groupBy(ofType(operations, 'invalidate'), ({ means, key }) => (means === 'clear' ? means : key))
+function* entries(operations, repeats = []) {
+  const all = [...ofType(operations, 'invalidate'), ...repeats]
+  const invalidations = groupBy(all, ({ means, key }) => (means === 'clear' ? means : key))
   for (const gets of groupBy(findGets(operations), ({ kind, key }) => kind + key).values()) {
     const [{ kind, key }] = gets
     const own = (invalidations.get(key) ?? []).filter((one) => one.means === 'tag' || one.kind === kind)
@@ -67,7 +68,9 @@ function wasTooLate(load, gets, invalidations) {
 
 function* oneLoadPerColdKey(history) {
   if (!isUndisturbed(history)) return
-  for (const { gets, invalidations } of entries(history.operations)) {
+  // A repeat is one more invalidation. With no fault to cause it, it excuses nothing.
+  const repeats = history.mayRepeat ? history.repeats : []
+  for (const { gets, invalidations } of entries(history.operations, repeats)) {
     const inUse = { start: Math.min(...gets.map(({ start }) => start)), end: Math.max(...gets.map(({ end }) => end)) }
     const reasons = invalidations.filter((one) => overlap(one, inUse))
     const loaded = gets.filter(({ body }) => body.load && body.ttlMs !== 0)
