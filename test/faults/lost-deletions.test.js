@@ -1,4 +1,5 @@
 // What an app was told has ended stays ended, through sessions, both caches and the outbox.
+const { setTimeout: sleep } = require('node:timers/promises')
 const express = require('express')
 const request = require('supertest')
 const { createCache, responseCache } = require('express-redis-kit')
@@ -128,7 +129,7 @@ describe.each([
   })
 })
 
-test('the repeat of a logout spares the sessions that began later, on any instance', async () => {
+test('the repeat of a logout ends the sessions that began before it, and spares the later ones', async () => {
   const server = await startRedis()
   const proxy = await startProxy(server)
   const urls = [proxy.url, server.url]
@@ -138,6 +139,14 @@ test('the repeat of a logout spares the sessions that began later, on any instan
   proxy.cut()
   expect((await request(a).post('/logout-all/1')).body.code).toBe('ERK_REDIS_UNAVAILABLE')
   const later = await times(2, (user) => signIn(b, user))
+  // The repeat asks Redis's clock when the logout was made. A late answer must not spare the session from just before it.
+  let held
+  proxy.sent.push = (chunk) => {
+    if (/return now\(\)\s/.test(chunk)) held ??= proxy.hold('replies')
+  }
+  proxy.restore()
+  await until(() => held.length)
+  await sleep(1000)
   proxy.restore()
   await until(() => whoIs(b, earlier[1]).expect(200, {}))
   for (const url of [a, b]) {

@@ -39,6 +39,9 @@ const markScript = defineScript(
 /** KEYS: any key of the server to ask. Returns its time. */
 const timeScript = defineScript<number>('return now()', { idempotent: true })
 
+const MAX_CLOCK_TRIES = 5
+const PROMPT_REPLY_MS = 3
+
 /** One run of a logout. In a repeat, `askedAt` is when the app asked for it, on Redis's clock. */
 type Run<Result> = (evalScript: EvalScript, askedAt?: number) => Promise<Result>
 
@@ -203,8 +206,7 @@ export class Logouts {
     const { redis, replicas } = this
     const startedAt = performance.now()
     const repeat = async (evalScript: EvalScript) => {
-      // The reply's delay makes this a little early, so that no later session is taken for an earlier one.
-      const askedAt = (await evalScript(timeScript, [keys[0]])) - Math.ceil(performance.now() - startedAt) - 1
+      const askedAt = await toRedisTime(startedAt, evalScript, keys[0])
       return logout(evalScript, askedAt).finally(() => countLogout(slots))
     }
     const result = await redis.runDeletion(
@@ -218,6 +220,20 @@ export class Logouts {
       await redis.waitForReplicas(key, replicas)
     return result
   }
+}
+
+/**
+ * A past moment of this process on Redis's clock. A reply's delay makes that early, so no later session is taken for an
+ * earlier one. But it spares the sessions from just before the moment, so after a late reply Redis is asked again.
+ */
+async function toRedisTime(moment: number, evalScript: EvalScript, key: string): Promise<number> {
+  let best = 0
+  for (let tries = 0; tries < MAX_CLOCK_TRIES; tries++) {
+    const sentAt = performance.now()
+    best = Math.max(best, (await evalScript(timeScript, [key])) - Math.ceil(performance.now() - moment) - 1)
+    if (performance.now() - sentAt < PROMPT_REPLY_MS) break
+  }
+  return best
 }
 
 function deviceOf({ name, value }: Group, { field, detail }: Member): Device {
