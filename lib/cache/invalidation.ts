@@ -30,7 +30,11 @@ export class Invalidation {
     private readonly log: Log,
   ) {
     // Without the log, no load that is running can store.
-    redis.unlinkOnOverflow([...keys.clearTags, keys.log])
+    redis.unlinkOnOverflow([...keys.clearTags, keys.log], () => {
+      // The events that were waiting are forgotten too, so one for everything takes their place.
+      this.#unpublished.clear()
+      if (events.hasSubscribers) this.all().catch(() => {})
+    })
   }
 
   /** Ends an entry, its running load, and all that was made from its value. */

@@ -1,4 +1,5 @@
 import { getOrAdd } from '../shared/maps'
+import { nextTick } from '../shared/timers'
 import type { Argument, Keys, PendingCall } from './batch'
 import { defineScript, type Script } from './script'
 
@@ -22,6 +23,8 @@ export interface Deleter {
   evalScript: EvalScript
   /** Keys whose deletion ends all that the part's other deletions would. */
   fallback?: Keys
+  /** Told when the fallback has replaced deletions that were due. */
+  onOverflow?: (() => void) | undefined
 }
 
 interface Entry {
@@ -167,6 +170,7 @@ export class Deletions {
     for (const entry of dropped) this.#forget(entry)
     const era = dropped.some((entry) => this.#isDue(entry)) ? FAILED : this.#era
     for (const key of deleter.fallback ?? []) this.#remember(deleter, [key], unlinkKey, era)
+    if (era === FAILED && deleter.onOverflow) nextTick(deleter.onOverflow)
     this.#sweepWithin(0)
   }
 

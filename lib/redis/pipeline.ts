@@ -194,7 +194,9 @@ export class Pipeline implements BreakerContext {
 
   #enqueue(lane: Lane, operation: Operation, call: PendingCall): void {
     const { keys } = call
-    if (this.hasEnded || (isClosed(this.parent) && !this.#isGivingUp)) return void call.reject(closedError())
+    // A closed client still gives up what it holds, and finishes its deletions.
+    const isRefused = isClosed(this.parent) && !this.#isGivingUp && call.awaitsDeletions
+    if (this.hasEnded || isRefused) return void call.reject(closedError())
     const bytes = sizeOf(call.args)
     const isLarge = bytes >= LARGE_BYTES
     const connection = isLarge || operation.bulk ? this.openBulk() : this.main

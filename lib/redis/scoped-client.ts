@@ -6,6 +6,7 @@ import { type Argument, type Keys, MGET_BUFFERS, MGET_TEXT, type Operation } fro
 import { isClosed } from './connect/ioredis-fixes'
 import { fromNodeRedis, type NodeRedisClient } from './connect/node-redis'
 import { type Deleter, type Deletion, unlinkKey } from './deletions'
+import { closedError } from './errors'
 import { escapeKeyPart, parsePrefix } from './keys'
 import { type Lane, Pipeline } from './pipeline'
 import { waitForReplicas } from './replicas'
@@ -138,12 +139,13 @@ export class ScopedClient {
    * failure, `repeat` runs before any call that names one of `keys`.
    */
   runDeletion<Result>(keys: Keys, deletion: Deletion<Result>, repeat: Deletion = deletion): Promise<Result> {
+    if (this.closed) return Promise.reject(closedError())
     return this.#pipeline.deletions.run(this.#deleter, keys, deletion, repeat)
   }
 
   /** Names the keys whose deletion stands for all of this part's others, once those are too many to remember. */
-  unlinkOnOverflow(keys: Keys): void {
-    this.#deleter.fallback = keys
+  unlinkOnOverflow(keys: Keys, onOverflow?: () => void): void {
+    Object.assign(this.#deleter, { fallback: keys, onOverflow })
   }
 
   /** Calls `listener` when the app closes the client. The calls that it makes at once are still sent. Returns a way to stop. */

@@ -88,6 +88,22 @@ describe('on one server', () => {
     expect(await read(link, 'a')).toBeNull()
   })
 
+  test.each([
+    ['createRedis', connect],
+    ['ioredis', plainClient],
+  ])('closing a client from %s makes the deletion that had failed, and takes no new one', async (_, open) => {
+    const redis = await open(proxy.url)
+    const own = linkTo(redis)
+    await Promise.all([read(own, 'a'), redis.ping()])
+    await admin.config('SET', 'min-replicas-to-write', '1')
+    await expect(own.unlink('a')).rejects.toThrow('NOREPLICAS')
+    await admin.config('SET', 'min-replicas-to-write', '0')
+    await redis.quit()
+    await expect(own.unlink('b')).rejects.toMatchObject({ code: 'ERK_REDIS_CLOSED' })
+    await until(async () => !(await admin.exists('a')))
+    expect(await admin.get('b')).toBe('other')
+  })
+
   test('more failed deletions than are remembered end in the deletion of the fallback', async () => {
     await admin.set('everything', 'old')
     link.unlinkOnOverflow(['everything'])

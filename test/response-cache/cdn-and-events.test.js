@@ -99,6 +99,18 @@ describe('cache:invalidated', () => {
     ])
   })
 
+  test('is for everything after an outage with more invalidations than are remembered', async () => {
+    const proxy = await startProxy(world.server)
+    const cache = await world.open({ at: proxy.url })
+    const events = listenTo('cache:invalidated')
+    proxy.cut()
+    for (let call = 0; call < 11; call++)
+      await cache.invalidateTags(Array.from({ length: 1000 }, (_, tag) => `${call} ${tag}`)).catch(() => {})
+    proxy.restore()
+    await until(() => events.some(({ tags }) => tags.includes('10%20999')))
+    await until(() => events.some(({ all }) => all))
+  })
+
   test('waits for the end of an outage, and comes once however often the app tried', async () => {
     const proxy = await startProxy(world.server)
     const cache = await world.open({ at: proxy.url })
