@@ -100,6 +100,21 @@ test('a partitioned table is watched whichever way it is written to', async () =
   expect(await tagsOf('TRUNCATE early')).toEqual(['order:2'])
 })
 
+test('the rows of tables that inherit are watched, beside any tags of their own', async () => {
+  await pool.query(`
+    CREATE TABLE places (id int);
+    CREATE TABLE cities (mayor text) INHERITS (places);
+    CREATE TABLE capitals () INHERITS (cities)`)
+  await installOutbox(pool, { places: ['place:{id}'] })
+  expect(await tagsOf('INSERT INTO capitals VALUES (1)')).toEqual(['place:1'])
+  expect(await tagsOf('UPDATE places SET id = 2')).toEqual(['place:1', 'place:2'])
+  await installOutbox(pool, { cities: ['city:{id}'] })
+  expect(await tagsOf('TRUNCATE capitals')).toEqual(['city:2', 'place:2'])
+  expect(await tagsOf('INSERT INTO cities VALUES (3)')).toEqual(['city:3', 'place:3'])
+  await installOutbox(pool, { places: [] })
+  expect(await tagsOf('DELETE FROM places')).toEqual(['city:3'])
+})
+
 test('columns of any type and collation make tags', async () => {
   await pool.query('CREATE TABLE notes (a text COLLATE "C", b text COLLATE "POSIX", c bigint, d boolean, e json)')
   await installOutbox(pool, { notes: ['{a}{b}', '{c}:{d}'] })

@@ -42,7 +42,7 @@ const buildInstallSql = (tables: string) => `DO $install$
 DECLARE
   tables jsonb := $tables$${tables}$tables$;
   outbox text; outbox_schema text; table_name text; templates jsonb; target regclass; bad_column text;
-  trigger_function text; old_tags text; new_tags text; wanted record; is_virtual boolean;
+  function_name text; trigger_function text; old_tags text; new_tags text; wanted record; is_virtual boolean;
 BEGIN
   ${LOCK}
   IF to_regclass('${OUTBOX}') IS NULL THEN
@@ -86,8 +86,8 @@ BEGIN
       FROM jsonb_array_elements_text(template) WITH ORDINALITY AS parts (part, n)
     ) AS tags (tag);
 
-    trigger_function := format('%s.${OUTBOX}_%s()',
-      outbox_schema, md5((pg_identify_object('pg_class'::regclass, target, 0)).identity));
+    function_name := '${OUTBOX}_' || md5((pg_identify_object('pg_class'::regclass, target, 0)).identity);
+    trigger_function := format('%s.%s()', outbox_schema, function_name);
     IF old_tags IS NULL THEN
       EXECUTE format('DROP FUNCTION IF EXISTS %s CASCADE', trigger_function);
       CONTINUE;
@@ -101,11 +101,19 @@ BEGIN
         format('INSERT INTO %s (tags) SELECT DISTINCT array_remove(ARRAY[%s], NULL) FROM ', outbox, old_tags)));
 
     -- Only missing or disabled triggers are made, since that locks the table. Partitions inherit no TRUNCATE trigger.
+    -- A child by INHERITS inherits none at all. Its triggers are named after the parent, since it may be watched too.
     FOR wanted IN
+      WITH RECURSIVE watched (relation, name) AS (
+        SELECT target, '${OUTBOX}'
+        UNION SELECT inhrelid::regclass, function_name
+        FROM watched JOIN pg_inherits ON inhparent = relation JOIN pg_class ON oid = inhrelid
+        WHERE relkind = 'r' AND NOT relispartition AND relpersistence <> 't'
+      )
       SELECT * FROM (
-        SELECT target, '${OUTBOX}', 'AFTER INSERT OR UPDATE OR DELETE', 'ROW'
+        SELECT relation, name, 'AFTER INSERT OR UPDATE OR DELETE', 'ROW' FROM watched
+        UNION SELECT relation, name || '_truncate', 'BEFORE TRUNCATE', 'STATEMENT' FROM watched
         UNION SELECT oid::regclass, '${OUTBOX}_truncate', 'BEFORE TRUNCATE', 'STATEMENT' FROM pg_class
-        WHERE relkind IN ('r', 'p') AND (oid = target OR oid IN (SELECT relid FROM pg_partition_tree(target)))
+        WHERE relkind IN ('r', 'p') AND oid IN (SELECT relid FROM pg_partition_tree(target))
       ) AS triggers (relation, name, events, level)
       WHERE NOT EXISTS (
         SELECT FROM pg_trigger
