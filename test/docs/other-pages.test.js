@@ -54,7 +54,7 @@ test('NestJS: sessions, a limit and an injected cache', async () => {
   const { Controller, Get, Inject, Logger, Module, Session } = require('@nestjs/common')
   Logger.overrideLogger(false)
   const { redis } = world
-  const { cacheProvider } = await runExample('docs/nestjs.md', 'Inject the cache', { redis })
+  const { cacheProvider } = await runExample('docs/recipes.md', 'Inject the cache', { redis })
 
   class Reports {
     constructor(cache) {
@@ -73,7 +73,7 @@ test('NestJS: sessions, a limit and an injected cache', async () => {
   Session()(Reports.prototype, 'get', 0)
   Module({ controllers: [Reports], providers: [cacheProvider] })(AppModule)
 
-  const { app } = await runExample('docs/nestjs.md', 'Add sessions and a limit', { AppModule, redis, secret })
+  const { app } = await runExample('docs/recipes.md', 'Use NestJS', { AppModule, redis, secret })
   await app.init()
   atEnd(() => app.close())
   const browser = request.agent(app.getHttpServer())
