@@ -2,7 +2,7 @@
 import { AsyncResource } from 'node:async_hooks'
 import type { Redis } from 'ioredis'
 import type { KitError } from '../shared/errors'
-import { getOrAdd } from '../shared/maps'
+import { Bag, getOrAdd } from '../shared/maps'
 import { Warnings } from '../shared/report'
 import { clearInterval, nextTick, performance, setImmediate, setInterval, sleep } from '../shared/timers'
 import { type Argument, Batch, type Keys, MAX_BATCH_CALLS, type Operation, PendingCall, sizeOf } from './batch'
@@ -64,7 +64,7 @@ export class Pipeline implements BreakerContext {
   readonly deletions = new Deletions()
   readonly warnings = new Warnings()
   /** These give up the slots, queue places and leases that the process holds. */
-  readonly closeListeners = new Set<() => unknown>()
+  readonly closeListeners = new Bag<() => unknown>()
   maxSilenceMs = MIN_DEAD_SOCKET_SILENCE_MS
   /** Whether the connections have closed with the parent. */
   hasEnded = false
@@ -180,7 +180,7 @@ export class Pipeline implements BreakerContext {
     void this.deletions.sweep()
     for (;;) {
       this.#isGivingUp = true
-      for (const listener of this.closeListeners) if (this.closeListeners.delete(listener)) listener()
+      for (const listener of this.closeListeners.takeAll()) listener()
       this.#isGivingUp = false
       if (this.#unsent.length + this.#unansweredBatches === 0 || performance.now() > endsAt) return
       await sleep(1)

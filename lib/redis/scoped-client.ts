@@ -150,9 +150,7 @@ export class ScopedClient {
 
   /** Calls `listener` when the app closes the client. The calls that it makes at once are still sent. Returns a way to stop. */
   onClose(listener: () => unknown): () => void {
-    const listeners = this.#pipeline.closeListeners
-    listeners.add(listener)
-    return () => void listeners.delete(listener)
+    return this.#pipeline.closeListeners.add(listener)
   }
 
   /** Whether one call of a script may name all of `keys`. */

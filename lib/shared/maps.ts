@@ -18,3 +18,30 @@ export function getOrAdd<Key, Value>(
   }
   return value
 }
+
+/**
+ * Holds values that come and go with requests. A Set would keep them in memory until a full garbage collection, because
+ * V8 links the hash tables that it discards.
+ */
+export class Bag<Value> {
+  #values: (Value | undefined)[] = []
+  #freePlaces: number[] = []
+
+  /** Returns the function that removes the value again. */
+  add(value: Value): () => void {
+    const place = this.#freePlaces.pop() ?? this.#values.length
+    this.#values[place] = value
+    return () => {
+      if (this.#values[place] !== value) return
+      this.#values[place] = undefined
+      this.#freePlaces.push(place)
+    }
+  }
+
+  takeAll(): Value[] {
+    const values = this.#values.filter((value) => value !== undefined)
+    this.#values = []
+    this.#freePlaces = []
+    return values
+  }
+}
