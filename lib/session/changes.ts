@@ -57,6 +57,8 @@ class Usage {
   readonly seen = new Set<string>()
   /** The assigned fields, each with whether it had been read before. */
   readonly assigned = new Map<string, boolean>()
+  /** The fields that were assigned since the last save. */
+  unsaved = new Set<string>()
   /** The objects and lists of the seen fields, as they were last loaded or saved. */
   readonly loaded = new Map<Path, unknown>()
   /** The objects and lists that were in a value when it was assigned, each with whether it was an empty list. */
@@ -70,6 +72,8 @@ export class Changes {
   #usage: Usage | undefined
   #missingReads: Set<string> | undefined
   #isWatching = true
+  /** The field that was read last, unless any has been assigned since. */
+  #lastRead: string | undefined
 
   /** Gives `session` the fields of `data`. If the two are one object, it stays plain, and every field counts as read. */
   constructor(
@@ -97,7 +101,9 @@ export class Changes {
 
   read(name: string): unknown {
     const value = this.#values[name]
-    if (typeof value === 'object' && value !== null && this.#isWatching) this.#see(name)
+    if (!this.#isWatching) return value
+    this.#lastRead = name
+    if (typeof value === 'object' && value !== null) this.#see(name)
     return value
   }
 
@@ -107,15 +113,28 @@ export class Changes {
   }
 
   assign(name: string, value: unknown): void {
+    // `session.cart = session.cart || []` neither changes the field nor makes it this request's own.
+    const isPutBack = name === this.#lastRead && value === this.#values[name]
+    this.#lastRead = undefined
+    if (isPutBack && typeof value === 'object' && value !== null) return
     const wasRead = Boolean(this.#usage?.seen.has(name) || this.#missingReads?.has(name))
-    const { assigned, given } = this.#see(name)
+    const { assigned, unsaved, given } = this.#see(name)
+    // An equal text or number may have come from elsewhere, so a new user keeps it.
     assigned.set(name, wasRead)
+    if (!isPutBack) unsaved.add(name)
     noteGiven(value, given, MAX_ASSIGNED_DEPTH)
     this.#values[name] = value
   }
 
   wasAssigned(name: string): boolean {
     return this.#usage?.assigned.has(name) ?? false
+  }
+
+  /** The fields that were assigned since the last call, even to the value that they had. */
+  takeUnsaved(): Set<string> {
+    const unsaved = this.#usage?.unsaved ?? new Set()
+    if (this.#usage) this.#usage.unsaved = new Set()
+    return unsaved
   }
 
   /** The app's fields. This does not count as reading them. */
@@ -183,6 +202,7 @@ export class Changes {
   /** After a reload, nothing in the session is the request's own. */
   forgetAssignments(): void {
     this.#usage?.assigned.clear()
+    this.#usage?.unsaved.clear()
     this.findOrigins(this.fields()).commit()
   }
 

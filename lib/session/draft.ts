@@ -24,6 +24,8 @@ export interface Change {
   mine: Snapshot
   origins: Map<Path, Origin>
   stamps: string
+  /** The fields that were assigned since `base`. */
+  assigned?: Set<string>
   /** Set if the user changes. With `startsOver`, one user replaces another, and nothing is merged in. */
   signIn?: { user: string | undefined; startsOver: boolean } | undefined
   wasAssigned(name: string): boolean
@@ -74,10 +76,11 @@ export function toDraft(settings: TimeoutSettings & { maxSize: number }, change:
   return { header: { createdAt, timeouts, unsigned: before.unsigned, left }, text, replaced, user, writer }
 }
 
-function merge({ base, mine, origins, signIn }: Change, current: Content): Snapshot {
+function merge({ base, mine, origins, assigned, signIn }: Change, current: Content): Snapshot {
   if ((current.text === base.text && current.replaced === base.replaced) || signIn?.startsOver) return mine
   const edit = editOf(base.text, mine.text, new Map(origins).set(COOKIE_PATH, 'assigned'))
-  const { cookie, ...fields } = edit.applyTo(decode(current.text), pathsStampedSince(base.replaced, current.replaced))
+  const replacedByThem = pathsStampedSince(base.replaced, current.replaced)
+  const { cookie, ...fields } = edit.applyTo(decode(current.text), replacedByThem, assigned)
   const overrides = cookie as Data | undefined
   return { text: encode(withCookie(fields, overrides)), overrides }
 }

@@ -21,14 +21,18 @@ export class Edit {
     private readonly origins: Map<Path, Origin>,
   ) {}
 
-  /** Applies the edit to what other requests have stored since. `replacedByThem` are the results of their `findReplaced`. */
-  applyTo(theirs: Data, replacedByThem: Set<Path> = new Set()): Data {
+  /**
+   * Applies the edit to what other requests have stored since. `replacedByThem` are the results of their `findReplaced`.
+   * The `assigned` fields of the session are written even if they have their old value.
+   */
+  applyTo(theirs: Data, replacedByThem = new Set<Path>(), assigned = new Set<string>()): Data {
     const mergeFields = (base: unknown, mine: unknown, theirs: unknown, path: Path, isAgreed: boolean): unknown => {
       const [baseFields, myFields, merged] = [fieldsOf(base), fieldsOf(mine), fieldsOf(theirs)]
       for (const name of baseFields.keys()) if (!myFields.has(name)) merged.delete(name)
       for (const [name, myValue] of myFields) {
         const [baseValue, theirValue] = [baseFields.get(name), merged.get(name)]
-        if (baseFields.has(name) && isSame(myValue, baseValue, this.#isUnchanged)) continue
+        const isAssigned = path === ROOT && assigned.has(name)
+        if (!isAssigned && baseFields.has(name) && isSame(myValue, baseValue, this.#isUnchanged)) continue
         const value = mergeValue(baseValue, myValue, theirValue, pathTo(path, name), isAgreed)
         if (value !== undefined || myValue === undefined) merged.set(name, value)
       }
@@ -98,7 +102,7 @@ export class Edit {
   }
 }
 
-/** Keeps the items that either side has appended. Of two other changes, `mine` wins. */
+/** Keeps the items that either side has appended, and changes to different items. Of two other changes, `mine` wins. */
 function mergeLists(base: unknown, mine: unknown, theirs: unknown, origin: Origin | undefined): unknown {
   if (origin === 'assigned' || (origin === 'derived' && isSame(mine, theirs))) return mine
   const kind = kindOf(mine)
@@ -106,8 +110,18 @@ function mergeLists(base: unknown, mine: unknown, theirs: unknown, origin: Origi
   const [baseItems, myItems, theirItems] = [itemsOf(base), itemsOf(mine), itemsOf(theirs)]
   const myTail = appendedTo(baseItems, myItems)
   if (!myTail && origin) return mine
-  const items = myTail ? theirItems.concat(myTail) : myItems.concat(appendedTo(baseItems, theirItems) ?? [])
+  const items = myTail ? theirItems.concat(myTail) : mergeItems(baseItems, myItems, theirItems)
   return kind === 'set' ? new Set(items) : items
+}
+
+/** For a list that was changed in place. Items have no names, so one that both sides changed may be two different ones. */
+function mergeItems(base: unknown[], mine: unknown[], theirs: unknown[]): unknown[] {
+  const theirTail = appendedTo(base, theirs)
+  if (theirTail) return mine.concat(theirTail)
+  if (mine.length < base.length || theirs.length < base.length) return mine
+  const isMine = base.map((item, index) => !isSame(mine[index], item))
+  if (base.some((item, index) => isMine[index] && !isSame(theirs[index], item))) return mine
+  return theirs.map((item, index) => (isMine[index] ? mine[index] : item)).concat(mine.slice(base.length))
 }
 
 /** The items that `list` has after those of `base`, or undefined if it does not start with those. */

@@ -9,6 +9,7 @@ import { isOutage, replacedError, rethrowWithStatus, withStatus } from './errors
 import type { SessionSettings } from './options'
 import { PendingOperations } from './pending-operations'
 import { type SessionHolder, SessionObject } from './session-object'
+import { isRotated } from './store/old-ids'
 import type { Loaded, Stored } from './store/records'
 import type { TrackedSession } from './tracked-session'
 import { isCurrent } from './turn'
@@ -57,6 +58,8 @@ export class RequestSession implements Hooks, SessionHolder {
   #canTellClient: boolean
   #idAfterSignIn: string | undefined
   readonly #cameWithUser: boolean
+  /** Whether the presented id stands for a session that this request cannot see, though a logout is meant for that one. */
+  readonly #hasHiddenSession: boolean
   #hasRegenerated = false
   /** Whether the presented id is known to have been replaced, so that the browser has been sent a newer cookie. */
   #isOutdated: boolean
@@ -77,6 +80,7 @@ export class RequestSession implements Hooks, SessionHolder {
     // socket.io passes a stand-in for the response, which has no flushHeaders and cannot carry a cookie.
     this.#canTellClient = typeof res.flushHeaders === 'function' && !res.headersSent
     this.#cameWithUser = Boolean(loaded?.header.device?.user)
+    this.#hasHiddenSession = readOnly ? readOnly === 'outage' : loaded !== undefined && isRotated(loaded)
     const marker = loaded?.header.marker
     this.#isOutdated = marker !== undefined
     visit.loadedOverrides = loaded?.data.cookie
@@ -234,10 +238,10 @@ export class RequestSession implements Hooks, SessionHolder {
     return this.#canTellClient && id === this.visit.presented?.id && stored !== undefined && !ended
   }
 
-  /** A logout in an outage is meant for the session that could not be loaded. It rejects, and is repeated later. */
+  /** A logout in an outage rejects, and is repeated later. */
   async #end(tracked: TrackedSession, logOut: (stored: Stored) => Promise<void>): Promise<void> {
     const { presented } = this.visit
-    if (this.readOnly === 'outage' && presented) await this.context.store.destroy(presented.id)
+    if (this.#hasHiddenSession && presented) await this.context.store.destroy(presented.id)
     await tracked.end(logOut)
   }
 

@@ -191,6 +191,7 @@ export class TrackedSession {
     this.#attempted = UNENCODABLE
     let mine = captured ?? this.#capture()
     this.#attempted = mine.text
+    const assigned = this.changes.takeUnsaved()
     if (stored && mine.text === base.text && !rotatesTo) return this.#finish(base)
     if (mine.overrides) assertStorableCookie({ ...holder.appCookie, ...mine.overrides })
 
@@ -204,7 +205,9 @@ export class TrackedSession {
     const signIn = user === this.#user ? undefined : { user, startsOver: Boolean(own && this.#user) }
     const signsIn = signIn?.user !== undefined
     const stamps = stored && !own ? findStamps(base.text, mine.text, origins) : ''
-    const change = this.#changeOf(base, mine, origins, stamps, signIn)
+    const change = this.#changeOf(base, mine, origins, stamps)
+    change.signIn = signIn
+    change.assigned = assigned
     const newId = rotatesTo ?? ((signsIn && holder.idAfterSignIn?.(this)) || id)
     const ids = { id, newId, oldId: id === holder.oldId ? undefined : holder.oldId }
 
@@ -254,15 +257,9 @@ export class TrackedSession {
     return last.result
   }
 
-  #changeOf(
-    base: Content,
-    mine: Snapshot,
-    origins: Map<Path, Origin>,
-    stamps: string,
-    signIn?: Change['signIn'],
-  ): Change {
+  #changeOf(base: Content, mine: Snapshot, origins: Map<Path, Origin>, stamps: string): Change {
     const wasAssigned = (name: string) => this.#wasAssigned(name)
-    return { writer: this.holder, base, baseOverrides: this.overrides, mine, origins, stamps, signIn, wasAssigned }
+    return { writer: this.holder, base, baseOverrides: this.overrides, mine, origins, stamps, wasAssigned }
   }
 
   #write(ids: Ids, apply: Write['apply'], changesUser: boolean): Promise<Outcome> {

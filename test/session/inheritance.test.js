@@ -15,6 +15,22 @@ describe.each([
     expect(await browser.read()).toEqual({ userId: 'bob', role: 'member', cart: [1] })
   })
 
+  test("filling in a default does not make a field the next user's", async () => {
+    const fillDefaults = ({ session }) => {
+      session.cart = session.cart || []
+      session.prefs = session.prefs ?? {}
+    }
+    const [switched, signedOut] = [await open(), await (await open()).write({ userId: undefined })]
+    await signedOut.visit(fillDefaults)
+    for (const browser of [switched, signedOut]) {
+      await browser.visit((req) => {
+        fillDefaults(req)
+        req.session.userId = 'bob'
+      })
+      expect(await browser.read()).toEqual({ userId: 'bob' })
+    }
+  })
+
   test('of what the request changed in place, only the change stays', async () => {
     const browser = await open({ user: { id: 'alice', isAdmin: true }, cart: [1], prefs: { theme: 'dark' } })
     await browser.visit(({ session }) => {

@@ -49,6 +49,42 @@ describe.each([
     expect(await overlap({ org: viewer }, (session) => delete session.org, promote)).toEqual({})
   })
 
+  test('a field that is assigned its old value is written with the rest, unless it was only put back', async () => {
+    const base = { orgId: 1, role: 'viewer', plan: { seats: 1 }, scopes: ['read'] }
+    const owner = assign({ orgId: 2, role: 'owner', plan: { seats: 9 }, scopes: ['all'] })
+    const other = { ...base, orgId: 3 }
+    expect(await overlap(base, owner, assign(other))).toEqual(other)
+
+    const fillDefaults = (session) => {
+      session.n = session.n || 0
+      session.cart = session.cart || []
+      session.seen = true
+    }
+    const stored = await overlap({ n: 1, cart: [1] }, assign({ n: 2, cart: [2] }), fillDefaults)
+    expect(stored).toEqual({ n: 2, cart: [2], seen: true })
+  })
+
+  test('an assignment that has been saved is not written again', async () => {
+    const browser = await new Browser(await start(world.redis)).write({ role: 'owner' })
+    await browser.visit(async (req) => {
+      req.session.role = 'owner'
+      await call('save')(req)
+      await browser.write({ role: 'viewer' })
+      req.session.seen = true
+    })
+    expect(await browser.read()).toEqual({ role: 'viewer', seen: true })
+  })
+
+  test('changes to different items of a list are all kept, and none lands in another item', async () => {
+    const [a, b, c] = ['a', 'b', 'c'].map((sku) => ({ sku, count: 1 }))
+    const base = { cart: [a, b] }
+    const more = (index) => (session) => session.cart[index].count++
+    const [moreA, moreB] = [a, b].map((item) => ({ ...item, count: 2 }))
+    expect(await overlap(base, more(0), ({ cart }) => cart.push(c), more(1))).toEqual({ cart: [moreA, moreB, c] })
+    expect(await overlap(base, ({ cart }) => cart.reverse(), more(0))).toEqual({ cart: [moreA, b] })
+    expect(await overlap(base, ({ cart }) => cart.unshift(c), more(1))).toEqual({ cart: [a, moreB] })
+  })
+
   test('assigned objects that agree merge, as do changes in place', async () => {
     const addFile = (name) => (session) => Object.assign((session.files ??= {}), { [name]: 1 })
     const addDeep = (name) => (session) => Object.assign(((session.a ??= { v: 1 }).b ??= {}), { [name]: 1 })

@@ -138,6 +138,13 @@ describe.each([
     expect(await browser.read({ app: await start() })).toEqual({ userId: 1 })
   })
 
+  test.each(['destroy', 'regenerate'])('%s ends a session that was rotated while its request ran', async (method) => {
+    const browser = await signIn(await start(), 1)
+    const logOut = await browser.copy().begin(call(method))
+    await browser.visit(call('rotate'))
+    expect([(await logOut()).status, await browser.read()]).toEqual([200, {}])
+  })
+
   test('a double click on rotate leaves either answer signed in, as one device', async () => {
     const first = await signIn(await start(), 1)
     const second = first.copy(await start())
@@ -176,6 +183,22 @@ test('after a rotate, a write with the old id gets 409, and a logout with it end
   ])
   expect(await browser.read()).toEqual({ userId: 1 })
   expect([(await logOut()).status, await browser.read()]).toEqual([200, {}])
+})
+
+test.each(['destroy', 'regenerate'])('%s ends a rotated session, though it arrives with the old id', async (method) => {
+  const browser = await signIn(await start(), 1)
+  const late = browser.copy()
+  await browser.visit(call('rotate'))
+  expect((await late.visit(call(method), { method: 'POST' })).status).toBe(200)
+  expect([await browser.read(), await browser.app.sessions.list(1)]).toEqual([{}, []])
+})
+
+test("a logout with a former user's id spares the user who has signed in since", async () => {
+  const browser = await signIn(await start(), 1)
+  const late = browser.copy()
+  await browser.write({ userId: 2 })
+  await late.visit(call('destroy'))
+  expect(await browser.read()).toEqual({ userId: 2 })
 })
 
 test('rotate works with a sign-in, twice, on a new session and for a token', async () => {

@@ -58,7 +58,7 @@ export class Logouts {
 
   /**
    * Ends the session with this id, and its device. `known` is the header that a request saw, for a record that is gone.
-   * Resolves with the session's user, if it had one.
+   * Without it, an id that has just been replaced stands for its successor. Resolves with the session's user, if any.
    */
   async endSession(
     id: string,
@@ -78,7 +78,7 @@ export class Logouts {
         askedAt ? { createdBy: createdBy ?? askedAt, sparesMarker: true } : options,
       )
       createdBy ??= ended?.createdAt ?? 0
-      if (ended) headers.unshift(ended)
+      if (ended) headers.unshift(known ? ended : { ...ended, device: ended.device ?? ended.marker?.successor })
       const entries = new Map(
         headers.flatMap((header) => indexes.entriesOf(header)).map((entry) => [entry.field, entry]),
       )

@@ -11,6 +11,11 @@ const RETRY_MS = 20
 /** A marker changes at most three times: from none to pending, to anonymous and to a sign-in. */
 const MAX_MARK_ATTEMPTS = 5
 
+/** Whether this is the marker of a sign-in that goes on under another id, as after `rotate()`. */
+export function isRotated({ header: { marker }, data }: Loaded): boolean {
+  return marker?.status === 'closed' && data.previous === marker.successor.handle
+}
+
 export class OldIds {
   constructor(private readonly records: Records) {}
 
