@@ -49,6 +49,8 @@ export class Lease {
   hadNoRoom = false
   /** Whether the old entry was replaced or deleted while the lease was held. */
   hasReplaced = false
+  /** A position at which the log existed, from before the load. */
+  existedAt = 0
   /** The tags that are known before the load. */
   #known: Source
   #waiters: Waiters | undefined
@@ -58,14 +60,12 @@ export class Lease {
   #hasEnded = false
   readonly #stopListening: () => void
 
-  /** `existedAt` is a position at which the log existed, from before the load. */
   constructor(
     private readonly store: Keyspace & { forget(lease: Lease): void },
     readonly key: string,
     readonly token: string,
     private readonly caller: Caller,
     readonly isInRedis: boolean,
-    private readonly existedAt = 0,
   ) {
     this.#known = { store, since: this.#startedAt, tags: [store.keys.clearTag(key)], versions: [] }
     this.#timer = this.#scheduleRenewal()
@@ -160,9 +160,10 @@ export class Lease {
     const isLarge = entry.size > MAX_INLINE_BYTES
     const { since, versions: pinned } = this.#known
     let scriptKeys: Keys = [key, keys.log, ...entry.tags]
-    // One script can do it all if every tag counts from the same time, and lies in the entry's slot.
+    // One script can do it all if every tag counts from the same time. But Cluster refuses a script with several keys,
+    // even of one slot, for as long as that slot is moving.
     const isSimple = !isLarge && used.length === 0 && pinned.length === 0 && entry.tags.length <= MAX_TAGS_IN_COMMIT
-    if (!isSimple || !(await redis.sharesSlot(scriptKeys))) {
+    if (!isSimple || (await redis.isSharded(key))) {
       const versions = await verifySources(store, sources, longestTtlMs, this.existedAt)
       if (typeof versions === 'number') return versions
       entry.versions = entry.tags.map((tag) => versions.get(tag) as string)

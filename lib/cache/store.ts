@@ -109,8 +109,10 @@ export class Store extends Keyspace {
     }
     if (reply === null) dropLocalCopies(key)
     if (reply !== 1) return reply ?? undefined
-    const lease = new Lease(this, key, token, caller, true, await marking)
+    const lease = new Lease(this, key, token, caller, true)
+    // Other callers are being told of this lease already, so it must be known before the log has answered.
     if (mode !== 'force') this.#loads[token] = lease
+    lease.existedAt = await marking
     return lease
   }
 

@@ -155,12 +155,21 @@ export class ScopedClient {
 
   /** Whether one call of a script may name all of `keys`. */
   async sharesSlot(keys: Keys): Promise<boolean> {
+    const sharding = await this.#findSharding(keys[0])
+    return new Set(keys.map((key) => routingKey(sharding, key))).size === 1
+  }
+
+  /** Whether Redis has slots, which may be moving. `key` is the one that the caller is about to use. */
+  async isSharded(key: string): Promise<boolean> {
+    return (await this.#findSharding(key)) !== 'none'
+  }
+
+  #findSharding(key: string) {
     const { lane } = this.#current
     // Finding out takes calls, which must not wait for a Redis that is known to be down.
-    const outage = !lane.sharding && lane.breaker.errorFor(this.#pipeline.main, keys[0])
+    const outage = !lane.sharding && lane.breaker.errorFor(this.#pipeline.main, key)
     if (outage) throw outage
-    const sharding = await this.#pipeline.shardingOf(lane)
-    return new Set(keys.map((key) => routingKey(sharding, key))).size === 1
+    return this.#pipeline.shardingOf(lane)
   }
 
   /** Opens the connection that `mget` uses, so that the first read does not wait for it. */

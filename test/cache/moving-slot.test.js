@@ -104,3 +104,14 @@ test("a move of the log's slot discards no load", async () => {
   loader.open()
   expect([await loading, await other.get('k')]).toEqual(['value', 'value'])
 })
+
+test("callers share a result that is not stored, even if the log's shard answers after the lease's", async () => {
+  const { masters } = world.server
+  const [logOwner, keyOwner] = await Promise.all(['log', 'value k'].map((tag) => ownerOf(slotOf(tag), masters)))
+  expect(logOwner).not.toBe(keyOwner)
+  await cache.get('k')
+  await logOwner.admin.client('PAUSE', 100)
+  const loader = jest.fn(() => 'value')
+  expect(await times(5, () => cache.getOrLoad('k', loader, { ttl: () => 0 }))).toEqual(Array(5).fill('value'))
+  expect(loader).toHaveBeenCalledTimes(1)
+})

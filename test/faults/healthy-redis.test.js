@@ -215,6 +215,7 @@ test('a slot that stays in migration is no outage, and its calls with one key wo
     const loader = jest.fn(() => sleep(100, 'value'))
     const values = await Promise.all(Array.from({ length: 80 }, () => cache.getOrLoad('cold', loader)))
     expect([new Set(values), loader.mock.calls.length]).toEqual([new Set(['value']), 1])
+    expect(await cache.get('cold')).toBe('value')
     const results = await Promise.all(keys.map((key) => inSlot.consume(key)))
     expect(results.map(({ remaining }) => remaining)).toEqual([...Array(6).fill(3), ...Array(6).fill(4)])
     for (const key of keys) expect(await elsewhere.consume(key)).toMatchObject({ allowed: true, remaining: 99 })
