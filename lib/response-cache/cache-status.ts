@@ -20,6 +20,6 @@ export function setCacheStatus(res: ServerResponse, parameters: string, upstream
 /** The `key` parameter, which names what has split a page beyond its URL and its `Vary`. */
 export function keyParameter(headers: string[], read: string[]): string {
   if (headers.length + read.length === 0) return ''
-  const names = [...headers, ...read].slice(0, MAX_NAMED_TRAITS)
+  const names = [...new Set([...headers, ...read])].slice(0, MAX_NAMED_TRAITS)
   return `; key="${names.map((name) => name.slice(0, 64).replace(/[^\w.:*=-]/g, '_')).join(' ')}"`
 }

@@ -6,7 +6,7 @@ import { parseAge, parseVary } from './fields'
 import { type HeaderDiff, toArray } from './header-diff'
 import type { PageHead } from './page'
 import { checkStorability, hasFileDefault } from './storability'
-import { hashTraits, isOrdinaryHeader, isProtocolHeader, routeTrait, traitOf } from './traits'
+import { hasChangedQuery, hashTraits, isOrdinaryHeader, isProtocolHeader, routeTrait, traitOf } from './traits'
 import type { Visit } from './visit'
 import { Watch } from './watch'
 
@@ -44,8 +44,9 @@ export class Check {
     const { req, config } = visit
     this.#foundUserTooLate = watchMountOrder(req, config)
     this.#routeAtCache = req.route
-    this.#watch = config.isCautious && isRecorded ? new Watch(req) : undefined
-    // Earlier middleware has picked a language, which the handler may use through a function such as `req.t`.
+    this.#watch =
+      config.isCautious && isRecorded ? new Watch(req, !config.key && hasChangedQuery(req) ? ['query'] : []) : undefined
+    // Earlier middleware has picked a language. On Lambda, this is the only sign of that.
     if (visit.res.hasHeader('content-language')) this.#watch?.headers.add('accept-language')
   }
 

@@ -2,6 +2,7 @@
 import type { IncomingHttpHeaders, ServerResponse } from 'node:http'
 import fresh from 'fresh'
 import parseRange from 'range-parser'
+import { parseList } from '../http/headers'
 import { setStatus } from '../http/runtime'
 import { parseHttpDate } from './fields'
 
@@ -44,6 +45,12 @@ export function applyRange(res: ServerResponse, body: Buffer, requestHeaders: In
     const lifetimeHeaders = res.getHeaderNames().filter((name) => LIFETIME_HEADER.test(name))
     for (const name of [...BODY_HEADERS, ...lifetimeHeaders]) res.removeHeader(name)
   }
+  // `compression` would otherwise encode the part, whose Content-Range would then count other bytes than it holds.
+  if (part && !/^(identity\b.*)?$/i.test(String(requestHeaders['accept-encoding'] ?? '')))
+    res.setHeader(
+      'Cache-Control',
+      [...new Set([...parseList(res.getHeader('cache-control')), 'no-transform'])].join(', '),
+    )
   setStatus(res, part ? 206 : 416)
   res.setHeader('Content-Range', `bytes ${part ? `${part.start}-${part.end}` : '*'}/${size}`)
   const content = part ? body.subarray(part.start, part.end + 1) : Buffer.alloc(0)

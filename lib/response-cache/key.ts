@@ -8,6 +8,7 @@ import { SINGLE_BYTE_RANGE } from './conditional'
 import { explainScopeError, hasCredentials } from './credentials'
 import { asksForReload } from './fields'
 import type { CacheConfig } from './options'
+import { findReadPreferences } from './preferences'
 import { findUnusualHeaders, hashTraits, listFields } from './traits'
 import { observe } from './watch'
 
@@ -20,7 +21,7 @@ export interface PageKey {
   url: string
   /** The Redis keys of the tags that the entry must have. Its path's tag need not be among them: the name implies it. */
   tags: string[]
-  /** The unusual headers whose values are part of the name. */
+  /** The headers whose values are part of the name. */
   headers: string[]
   /** A request with credentials shares only pages that are marked `public` or `s-maxage`. False if there is a `scope`. */
   hasCredentials: boolean
@@ -46,13 +47,18 @@ export function createKey(req: Request, res: Response, config: CacheConfig): Pag
   const fields = config.isCautious ? listFields(req) : NONE
   const reload = config.allowReload && asksForReload(headers) ? checkReload(req, config) : undefined
   // A reload's token must not give it a page of its own, or it could never replace anyone else's.
-  const unusual = config.isCautious ? findUnusualHeaders(headers, reload ?? NONE) : NONE
+  const unusual = config.isCautious
+    ? findUnusualHeaders(headers, reload ?? NONE).concat(findReadPreferences(req))
+    : NONE
 
   const forwardedHost = headers['x-forwarded-host']
   let name = `page ${word(req.protocol)} ${word(getHost(headers))} ${custom ? '' : word(originalUrl)} `
   name += config.scope === 'public' ? 'public' : config.isCautious ? 'alike' : 'marked'
-  if (user || custom || forwardedHost || fields.length + unusual.length > 0) {
-    const route = custom ? [req.baseUrl, String(req.route?.path), custom] : ''
+  // Earlier middleware may have rewritten the URL, and so have picked another page.
+  const target = custom || req.url === originalUrl ? '' : req.baseUrl + req.url
+  const rewritten = target === originalUrl ? '' : target
+  if (user || custom || rewritten || forwardedHost || fields.length + unusual.length > 0) {
+    const route = custom ? [req.baseUrl, String(req.route?.path), custom] : rewritten
     const values = hashTraits(unusual.sort(), (header) => headers[header])
     name += JSON.stringify([user, forwardedHost, route, fields.sort().join(), values])
   }

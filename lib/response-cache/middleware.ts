@@ -34,7 +34,7 @@ export interface ResponseCache extends RequestHandler {
 export function responseCache(options: ResponseCacheOptions): ResponseCache {
   const config = parseConfig(options)
   const refreshes = new Refreshes(config)
-  followRequests()
+  followRequests(config.isCautious)
 
   const middleware: RequestHandler = (req, res, next) => {
     prepareRequest(req, res)

@@ -4,14 +4,17 @@ import { subscribe } from 'node:diagnostics_channel'
 import { Server as HttpServer, type IncomingMessage } from 'node:http'
 import type { Server, Socket } from 'node:net'
 import { Trace } from '../cache/trace'
+import { watchPreferences } from './preferences'
 
 const TRACE = Symbol('trace')
 type TracedRequest = IncomingMessage & { [TRACE]?: Trace }
 
 const knownServers = new WeakSet<Server>()
 let isFollowing = false
+let needsPreferences = false
 
-export function followRequests(): void {
+export function followRequests(isCautious: boolean): void {
+  needsPreferences ||= isCautious
   if (isFollowing) return
   isFollowing = true
   subscribe('http.server.request.start', (message) => begin((message as { request: IncomingMessage }).request))
@@ -32,4 +35,5 @@ export function traceOf(req: TracedRequest): Trace {
 
 function begin(req: IncomingMessage): void {
   traceOf(req).enter()
+  if (needsPreferences) watchPreferences(req)
 }

@@ -20,7 +20,7 @@ const KEEP_FOR_REVALIDATION_MS = 60_000
 const FILE_DEFAULT = /^public, max-age=\d+(, immutable)?$/
 
 /** `shared` says whether requests with credentials may use the response. Text is the reason not to store it. */
-export type Storability = { lifetime: Lifetime; shared: boolean } | string
+type Storability = { lifetime: Lifetime; shared: boolean } | string
 
 /** Judges by the status and all the headers, whichever middleware set them. `age` is in seconds. */
 export function checkStorability(

@@ -25,23 +25,26 @@ const ORDINARY_HEADERS = new Set(
   total-route-time true-client-ip via x-amz-cf-id x-arr-log-id x-azure-ref x-envoy-attempt-count
   x-envoy-expected-rq-timeout-ms x-envoy-external-address x-envoy-internal x-forwarded-for x-forwarded-port
   x-forwarded-proto x-forwarded-scheme x-forwarded-server x-forwarded-ssl x-original-forwarded-for x-real-ip
-  x-request-start x-scheme x-timer x-varnish x-vercel-id
+  x-request-start x-scheme x-timer x-varnish x-vercel-id x-vercel-forwarded-for x-vercel-proxied-for client-ip
+  x-client-ip x-client-port x-azure-clientip x-azure-socketip rndr-id
 
   b3 baggage elastic-apm-traceparent newrelic postman-token request-id sentry-trace traceparent tracestate uber-trace-id
   x-amzn-trace-id x-cloud-trace-context x-correlation-id x-request-id`),
 )
-const ORDINARY_FAMILY = /^(sec-(fetch|ch)-|sec-gpc$|sec-purpose$|cloudfront-|x-b3-|x-datadog-)/
+const ORDINARY_FAMILY = /^(sec-(fetch|ch)-|sec-gpc$|sec-purpose$|cloudfront-|x-vercel-ip-|x-b3-|x-datadog-)/
 const KNOWN_HEADERS = new Set([...PROTOCOL_HEADERS, ...ORDINARY_HEADERS, ...CREDENTIAL_HEADERS])
 
-/** The fields of Node, Express and body parsers. */
+/** The fields of Node, Express and sessions. */
 const USUAL_FIELDS = new Set([
   ...Object.keys(new IncomingMessage(undefined as never)),
-  ...words('app baseUrl body connection headers next originalUrl params parser query res route session sessionStore'),
+  ...words('app baseUrl connection headers next originalUrl params parser query res route session sessionStore'),
 ])
 /** Private fields, and those for logs. They differ for each request, and say nothing of who is asking. */
 const LOG_FIELD = /^(_|(id|log|logger|startTime|(req|request|trace|span|correlation)_?(id|time))$)/i
-/** Who has these is settled by the rule for credentials, or by the request's being detached. */
-const OPTIONAL_FIELDS = new Set(['user', 'auth', 'sessionID', 'rateLimit'])
+/** What Node, the router, body parsers and morgan keep on `req` for themselves. */
+const INTERNAL_FIELD = /^_(events|parsed|read|body$|startAt$)/
+/** Who has these is settled by the rules for credentials and bodies, or by the request's being detached. */
+const OPTIONAL_FIELDS = new Set(['user', 'auth', 'sessionID', 'rateLimit', 'body'])
 
 const NOT_DATA = new TypeError('Not data')
 
@@ -62,6 +65,12 @@ export function findUnusualHeaders(headers: IncomingHttpHeaders, exempt: string[
   return names
 }
 
+/** Like `findAddedFields`, with those whose name begins with an underscore or that are not enumerable. */
+export function findFieldsToWatch(target: object, isRequest: boolean): string[] {
+  const isUsual = (name: string) => isRequest && (USUAL_FIELDS.has(name) || INTERNAL_FIELD.test(name))
+  return Object.getOwnPropertyNames(target).filter((name) => !isUsual(name) && !LOG_FIELD.test(name.replace(/^_+/, '')))
+}
+
 /** The names of what earlier middleware has put on `req` or `res.locals`. */
 export function findAddedFields(target: object, isRequest: boolean): string[] {
   return Object.keys(target).filter((name) => !(isRequest && USUAL_FIELDS.has(name)) && !LOG_FIELD.test(name))
@@ -74,6 +83,13 @@ export function listFields(req: Request): string[] {
   const names = findAddedFields(req, true).filter((name) => isSet(req, name))
   for (const name of findAddedFields(locals, false)) if (isSet(locals, name)) names.push(`.${name}`)
   return names
+}
+
+/** Whether earlier middleware has made `req.query` say something other than the URL. */
+export function hasChangedQuery(req: Request): boolean {
+  if (!Object.hasOwn(req, 'query')) return false
+  const parsed: unknown = req.app?.get('query parser fn')?.(/\?([^#]*)/.exec(req.url)?.[1] ?? '')
+  return describeValue(req.query) !== describeValue(parsed ?? {})
 }
 
 /** An object that cannot be serialized, such as a model or a database's client, is described by its public fields that can. */

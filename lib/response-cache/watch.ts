@@ -1,7 +1,7 @@
 import type { Socket } from 'node:net'
 import type { Request } from 'express'
 import { getOrAdd } from '../shared/maps'
-import { describeValue, findAddedFields } from './traits'
+import { describeValue, findFieldsToWatch } from './traits'
 
 /** A connection may serve several requests at once, so it has a watch for each. */
 const connections = new WeakMap<Socket, { address: string | undefined; watches: Set<Watch> }>()
@@ -39,15 +39,16 @@ export class Watch {
   #isWatching = true
   readonly #peers: Set<Watch> | undefined
 
-  constructor(req: Request) {
+  /** `more` names other fields of `req` that count. */
+  constructor(req: Request, more: string[]) {
     const { headers, res, socket } = req
     const noteAll = () => {
       for (const name of Object.keys(headers)) this.#noteHeader(name)
     }
-    for (const name of findAddedFields(req, true)) this.#watchField(req, name, `req.${name}`)
+    for (const name of findFieldsToWatch(req, true)) this.#watchField(req, name, `req.${name}`)
     const locals = res?.locals ?? {}
-    for (const name of findAddedFields(locals, false)) this.#watchField(locals, name, `res.locals.${name}`)
-    for (const name of ['ip', 'ips']) this.#watchField(req, name, `req.${name}`)
+    for (const name of findFieldsToWatch(locals, false)) this.#watchField(locals, name, `res.locals.${name}`)
+    for (const name of ['ip', 'ips', ...more]) this.#watchField(req, name, `req.${name}`)
     // These look at the client's address only to see whether it is a proxy, and their results are in the key.
     for (const name of ['protocol', 'host', 'hostname']) this.#intercept(req, name, () => {})
     for (const name of ['rawHeaders', 'headersDistinct']) this.#intercept(req, name, noteAll)
@@ -87,17 +88,19 @@ export class Watch {
   }
 
   #watchField(target: object, name: string, trait: string): void {
-    this.#intercept(target, name, (value) => this.noteField(trait, value))
+    // A field that cannot be watched counts as read.
+    if (!this.#intercept(target, name, (value) => this.noteField(trait, value)))
+      this.noteField(trait, Reflect.get(target, name))
   }
 
   /** Calls `onRead` for each read of a field, until the field is given a new value. What its own getter reads does not count. */
-  #intercept(target: object, name: string, onRead: (value: unknown) => void): void {
+  #intercept(target: object, name: string, onRead: (value: unknown) => void): boolean {
     const own = Object.getOwnPropertyDescriptor(target, name)
     const read = () => {
       if (!own) return Reflect.get(Object.getPrototypeOf(target), name, target)
       return own.get ? own.get.call(target) : own.value
     }
-    Reflect.defineProperty(target, name, {
+    return Reflect.defineProperty(target, name, {
       configurable: true,
       enumerable: own?.enumerable ?? false,
       get: () => {

@@ -64,6 +64,13 @@ test('a 304 and a HEAD have the headers of the compressed page', async () => {
   })
 })
 
+test('compression in front leaves a range as it is', async () => {
+  const site = await world.site(sending(), { before: [compression()] })
+  await site.get()
+  const { status, headers, body } = await site.get('/', { ...BR, range: 'bytes=0-1999' })
+  expect([status, headers['content-encoding'], body.length]).toEqual([206, undefined, 2000])
+})
+
 test("a range counts the page's own bytes, and cannot resume a compressed one", async () => {
   const site = await world.site(sending(), { compress: true })
   const { etag } = (await site.get('/', BR)).headers

@@ -1,10 +1,11 @@
 // With a ttl and no scope, two requests share a page only if the page cannot tell them apart.
+const { AsyncLocalStorage } = require('node:async_hooks')
 const http = require('node:http')
 const compression = require('compression')
 const cors = require('cors')
 const express = require('express')
 const helmet = require('helmet')
-const { answerTo, counting, gate, sendFile, useSites, waiting } = require('../support')
+const { answerTo, counting, gate, sendFile, until, useSites, waiting } = require('../support')
 
 const world = useSites()
 const earlier = (change) => ({ before: [(req, res, next) => next(void change(req, res))] })
@@ -19,6 +20,8 @@ class Locale {
 }
 
 const LANGUAGE = 'accept-language'
+const AGENT = 'user-agent'
+const context = new AsyncLocalStorage()
 const CASES = [
   ['an unknown header', 'x-auth-token', (req) => req.get('X-Auth-Token')],
   ["a proxy's header for the user", 'x-forwarded-user', (req) => req.headers['x-forwarded-user']],
@@ -34,27 +37,48 @@ const CASES = [
   ['rawHeaders', LANGUAGE, (req) => req.rawHeaders.find((text) => /^10/.test(text))],
   [
     'a model that was made from an ordinary header',
-    LANGUAGE,
+    AGENT,
     (req) => req.locale.name(),
-    earlier((req) => Object.assign(req, { locale: new Locale(req.get(LANGUAGE)) })),
+    earlier((req) => Object.assign(req, { locale: new Locale(req.get(AGENT)) })),
     'req.locale',
   ],
   [
     'a function for the language that earlier middleware has picked',
     LANGUAGE,
     (req) => req.t(),
-    earlier((req, res) => {
+    earlier((req) => {
       const language = req.get(LANGUAGE)
       Object.assign(req, { t: () => language })
-      res.set('Content-Language', language)
     }),
+  ],
+  [
+    'a country in an AsyncLocalStorage',
+    'cf-ipcountry',
+    () => context.getStore(),
+    { before: [(req, _res, next) => context.run(req.get('cf-ipcountry'), next)] },
+  ],
+  ['a private field', 'x-forwarded-for', (req) => req._geo, earlier((req) => (req._geo = req.ip)), 'req._geo'],
+  [
+    'a hidden field',
+    'x-forwarded-for',
+    (req) => req.geo,
+    earlier((req) => Object.defineProperty(req, 'geo', { value: req.ip, configurable: true })),
+    'req.geo',
+  ],
+  ['a body that middleware made', AGENT, (req) => req.body, earlier((req) => (req.body = req.get(AGENT))), 'req.body'],
+  [
+    'a query that middleware changed',
+    'x-forwarded-for',
+    (req) => req.query.near,
+    earlier((req) => Object.defineProperty(req, 'query', { value: { near: req.ip }, configurable: true })),
+    'req.query',
   ],
   ['req.ip', 'x-forwarded-for', (req) => req.ip, {}, 'req.ip'],
   [
     'a field set from an ordinary header',
-    LANGUAGE,
+    AGENT,
     (req) => req.locale,
-    earlier((req) => (req.locale = req.get(LANGUAGE))),
+    earlier((req) => (req.locale = req.get(AGENT))),
     'req.locale',
   ],
   [
@@ -85,7 +109,8 @@ describe.each(CASES)('a page that goes by %s', (...[, header, read, options = {}
     const leader = site.text('/', { [header]: ann })
     await first.reached
     const waiter = site.text('/', { [header]: bob })
-    if (named !== header || !/^x-/.test(header)) await waiting(world, () => waiter)
+    // A header that is in the key from the start gives Bob an entry of his own, so he does not wait.
+    if (named !== header || !(/^x-/.test(header) || options.before)) await waiting(world, () => waiter)
     first.open()
     expect([await leader, await waiter]).toEqual([ann, bob])
   })
@@ -111,6 +136,26 @@ test.each([
     'de',
     'none',
   ])
+})
+
+test('so does a field that cannot be redefined', async () => {
+  const hide = earlier((req) => Object.defineProperty(req, 'geo', { value: req.ip }))
+  const site = await world.site((req, res) => res.send(req.geo), hide)
+  for (const ip of ['10.0.0.1', '10.0.0.2']) expect(await site.text('/', { 'x-forwarded-for': ip })).toBe(ip)
+})
+
+test.each([undefined, 'public'])('with scope %s, a rewritten URL is another page', async (scope) => {
+  const rewrite = earlier((req) => (req.url = `/${req.get(AGENT)}`))
+  const site = await world.site((req, res) => res.send(req.url), { ...rewrite, scope })
+  for (const agent of ['phone', 'desk', 'phone']) expect(await site.text('/', { [AGENT]: agent })).toBe(`/${agent}`)
+  expect(site.runs).toBe(2)
+})
+
+test('a refresh finds the page of its language', async () => {
+  const before = [(req, _res, next) => context.run(req.get(LANGUAGE), next)]
+  const handler = (_req, res, run) => res.send(`${context.getStore()} ${Math.min(run, 2)}`)
+  const site = await world.site(handler, { before, ttl: '50ms', staleWhileRevalidate: '1h' })
+  await until(async () => (await site.text('/', { [LANGUAGE]: 'de' })) === 'de 2')
 })
 
 test("so does the socket's address", async () => {
@@ -147,7 +192,8 @@ test.each([
     after: [express.json()],
   })
   const names = `accept accept-encoding accept-language user-agent referer origin sec-ch-ua sec-fetch-site priority dnt via
-    x-forwarded-for x-real-ip cf-ray cf-connecting-ip x-amzn-trace-id x-request-id traceparent x-b3-traceid sentry-trace`
+    x-forwarded-for x-real-ip cf-ray cf-connecting-ip x-amzn-trace-id x-request-id traceparent x-b3-traceid sentry-trace
+    x-client-ip x-client-port x-vercel-forwarded-for x-vercel-ip-city rndr-id`
   const browser = (value) => Object.fromEntries(names.split(/\s+/).map((name) => [name, value]))
   await site.get('/', browser('10.0.0.1'))
   for (const headers of [browser('10.0.0.2'), {}])
