@@ -1,5 +1,5 @@
-// npm run soak -- [--operations 1000000] [--seed 1] [--topology server|cluster] [--node 24] [--groups 6]
-//                 [--only 'short freeze'] [--plant 1..6]
+// npm run soak -- [--operations 1000000] [--seed 1] [--topology server|sentinel|cluster] [--node 24] [--groups 6]
+//                 [--only 'short freeze'] [--plant 'lost update']
 const { parseArgs } = require('node:util')
 const { nodeOfVersion } = require('./binaries')
 const { main, run, setUp } = require('./set-up')

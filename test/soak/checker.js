@@ -1,5 +1,6 @@
-// Holds one round's history against the five promises, and a sixth rule: a healthy Redis is never treated as down.
+// Holds one round's history against the five promises, and three more rules.
 const { invalidationsAreFinal, oneLoadPerColdKey } = require('./rules/caches')
+const { dataStaysWhole, nobodySeesAnothersData } = require('./rules/data')
 const { isUndisturbed } = require('./rules/history')
 const { limitsAreExact } = require('./rules/limits')
 const { healthyRedisIsUsed, nothingHangs } = require('./rules/outages')
@@ -12,6 +13,8 @@ const RULES = [
   oneLoadPerColdKey,
   nothingHangs,
   healthyRedisIsUsed,
+  nobodySeesAnothersData,
+  dataStaysWhole,
 ]
 
 /** The first broken rule of a round, with the operations and reports that show it. */

@@ -1,3 +1,4 @@
+const { connect } = require('node:net')
 const { Pool } = require('undici')
 const { atEnd } = require('../support')
 const { clock } = require('../support/kit-app')
@@ -32,12 +33,12 @@ function parseBody(chunks) {
  * Resolves with status 0 if the instance dies or gives no answer. It uses undici's lowest level, since a stream for
  * each response would cost as much CPU as the app does.
  */
-function call(instance, method, path, credentials = []) {
+function call(instance, method, path, headers = []) {
   return new Promise((resolve) => {
     const answer = { status: 0, body: undefined, cookie: undefined }
     const chunks = []
     poolFor(instance).dispatch(
-      { method, path, headers: ['host', 'app', ...credentials] },
+      { method, path, headers: ['host', 'app', ...headers] },
       {
         onConnect() {},
         onHeaders(status, rawHeaders) {
@@ -55,13 +56,31 @@ function call(instance, method, path, credentials = []) {
   })
 }
 
+/** Leaves at the first byte of the answer, or when its patience ends. */
+function hangUp(instance, operation) {
+  const { hostname, port } = new URL(instance.url)
+  const socket = connect(Number(port), hostname)
+  const leave = () => socket.destroy()
+  socket.on('data', leave).on('error', leave).setTimeout(operation.patienceMs, leave)
+  socket.write(`${operation.request} HTTP/1.1\r\nhost: app\r\n\r\n`)
+  return new Promise((resolve) =>
+    socket.on('close', () => resolve(Object.assign(operation, { end: clock(), status: 499 }))),
+  )
+}
+
 async function performRequest(instance, operation) {
   const [method, path] = operation.request.split(' ')
-  const { status, body, cookie } = await call(instance, method, path, operation.signIn?.credentials)
+  const { status, body, cookie } = await call(
+    instance,
+    method,
+    path,
+    operation.signIn?.credentials ?? operation.headers,
+  )
   operation.end = clock()
   operation.status = status
   operation.body = body
-  if (operation.type === 'sign-in')
+  const givesId = operation.type === 'sign-in' || (operation.rotates && body?.user)
+  if (givesId && status === 200 && (body.token || cookie))
     operation.credentials = body?.token ? ['authorization', `Bearer ${body.token}`] : ['cookie', cookie]
   return operation
 }
@@ -70,6 +89,7 @@ async function performRequest(instance, operation) {
 function perform(instance, operation) {
   operation.instance = instance.child.pid
   operation.start = clock()
+  if (operation.type === 'hang-up') return hangUp(instance, operation)
   if (operation.request) return performRequest(instance, operation)
   instance.channel ??= openChannel(instance)
   return instance.channel(operation)

@@ -100,7 +100,31 @@ async function watchLogout({ instances, random, round, send }) {
   await sleep(WATCH_PATIENCE_MS + 100)
 }
 
+/** The caches are offered more than Redis has room for. Sessions and limits must not notice. */
+async function fillCache({ instances, nodes, random, round, send }) {
+  const bytes = 200_000
+  const masters = await findMasters(nodes)
+  let room = 0
+  for (const { admin } of masters) {
+    const used = Number((await admin.info('memory')).match(/used_memory:(\d+)/)[1])
+    const maxmemory = Math.round(1.5 * used) + 12_000_000
+    await admin.config('SET', 'maxmemory', maxmemory)
+    room += maxmemory - used
+  }
+  let offered = 0
+  await times(instances.length, async (index) => {
+    while (offered++ < (1.5 * room) / bytes)
+      await send(
+        instances[index],
+        plan.get(random.pick(['value', 'page']), `${round}-filler-${offered}`, `bytes=${bytes}`),
+      )
+  })
+  await send(instances[0], plan.signIn(`${round}-latecomer`))
+  for (const { admin } of masters) await admin.config('SET', 'maxmemory', 0)
+}
+
 const ANYWHERE = {
+  'greedy cache': { weight: 1, fillsCache: true, run: fillCache },
   'watched logout': { weight: 2, run: watchLogout },
   latency: { weight: 8, run: (world) => withLatency(world, () => world.trafficSent) },
   'large values': { weight: 4, run: (world) => useLargeValues(world, 3_000_000) },
@@ -111,6 +135,7 @@ const ANYWHERE = {
 
 const CONDITIONS = {
   server: ANYWHERE,
+  sentinel: ANYWHERE,
   cluster: {
     ...ANYWHERE,
     resharding: { weight: 5, run: reshard },

@@ -2,6 +2,7 @@
 const { setTimeout: sleep } = require('node:timers/promises')
 const { atEnd, plainClient, startCluster, startInstance, startProxy, startRedis } = require('../support')
 const { clock } = require('../support/kit-app')
+const { startSentinel } = require('../topologies/stand-ins')
 const { call } = require('./client')
 
 const INSTANCES = 3
@@ -11,17 +12,21 @@ const PING_INTERVAL_MS = 40
 const RECENT_WRITES = 100
 
 async function startNodes(topology) {
-  if (topology === 'cluster') return (await startCluster({ replicas: 1, nodeTimeout: 15_000 })).nodes
-  const server = await startRedis()
-  return [{ ...server, admin: plainClient(server.url, { retryStrategy: () => 50 }) }]
+  if (topology === 'cluster') return startCluster({ replicas: 1, nodeTimeout: 15_000 })
+  const withAdmin = (server) => ({ ...server, admin: plainClient(server.url, { retryStrategy: () => 50 }) })
+  if (topology === 'server') return { nodes: [withAdmin(await startRedis())] }
+  const { master, replica, sentinel, place } = await startSentinel()
+  // A freeze must not start a failover that the round does not know of.
+  await sentinel.sentinel('SET', 'main', 'down-after-milliseconds', 15_000, 'failover-timeout', 15_000)
+  return { nodes: [master, replica].map(withAdmin), sentinel, place }
 }
 
 const addressOf = ({ host, port }) => ({ host, port })
 
-function placeBehindProxies(nodes) {
+function placeBehindProxies({ nodes, sentinel, place }) {
   if (nodes.length === 1) return addressOf(nodes[0].proxy)
   const natMap = Object.fromEntries(nodes.map(({ host, port, proxy }) => [`${host}:${port}`, addressOf(proxy)]))
-  return { cluster: Object.values(natMap), natMap }
+  return sentinel ? { ...place, natMap } : { cluster: Object.values(natMap), natMap }
 }
 
 /**
@@ -51,9 +56,10 @@ function watchForSilence(nodes) {
 }
 
 async function deploy(topology, clients, bug) {
-  const nodes = await startNodes(topology)
+  const servers = await startNodes(topology)
+  const { nodes, sentinel } = servers
   for (const node of nodes) node.proxy = await startProxy(node)
-  const settings = { place: placeBehindProxies(nodes), timeout: TIMEOUT_MS, bug }
+  const settings = { place: placeBehindProxies(servers), timeout: TIMEOUT_MS, bug }
   const startApp = async () => {
     const instance = await startInstance((given) => require('../soak/app').soakApp(given), settings)
     // Node accepts one connection in each turn of its event loop, which under load would look like a hang.
@@ -62,7 +68,7 @@ async function deploy(topology, clients, bug) {
   }
   const takeSilences = watchForSilence(nodes)
   const instances = await Promise.all(Array.from({ length: INSTANCES }, startApp))
-  return { nodes, instances, startApp, takeSilences }
+  return { topology, nodes, sentinel, instances, startApp, takeSilences }
 }
 
 const roleOf = async ({ admin }) => (await admin.role())[0]

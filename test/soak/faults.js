@@ -1,9 +1,10 @@
 // Each fault's `run` resolves when it is over. `outage` says that calls to Redis may fail meanwhile, and `losesData`
-// that Redis forgets keys. Faults that leave the CPU idle for long have a low `weight`, and so are picked less often.
+// that Redis forgets keys. After one that `isAudited`, all that was deleted is read again. Faults that leave the CPU idle for long have a low `weight`, and so are picked less often.
 const { setTimeout: sleep } = require('node:timers/promises')
 const { startRedis, until } = require('../support')
 const { clock } = require('../support/kit-app')
 const { SLOTS } = require('./app/limit-calls')
+const { prepareDeletions } = require('./deletions')
 const { findMasters, liveKeys, roleOf } = require('./deployment')
 const { planCall } = require('./plan')
 
@@ -73,7 +74,37 @@ async function failOver({ nodes }) {
   replica.electedAt = Date.now()
 }
 
+/** No instance reaches Redis, so every logout and invalidation is rejected. */
+async function cutOff(world) {
+  const runDeletions = await prepareDeletions(world)
+  for (const { proxy } of world.nodes) proxy.cut()
+  await Promise.all([runDeletions(), sleep(500)])
+  for (const { proxy } of world.nodes) proxy.restore()
+}
+
+/** Sentinel promotes the replica at once, and tells the clients a second later. What they write meanwhile is lost. */
+async function failOverBySentinel(world) {
+  const { nodes, sentinel } = world
+  const [master] = await findMasters(nodes)
+  const replica = nodes.find((node) => node !== master)
+  const runDeletions = await prepareDeletions(world)
+  world.atRiskFrom = clock()
+  await master.admin.set('replicated', 1)
+  await until(() => master.admin.wait(1, 100))
+  await until(() => sentinel.sentinel('FAILOVER', 'main'))
+  await until(async () => (await roleOf(replica)) === 'master')
+  await runDeletions()
+  await until(async () => (await sentinel.sentinel('MASTER', 'main')).includes(`${replica.port}`))
+}
+
+/** Sentinel takes some ten seconds to make a replica of the old master. */
+async function untilOldMasterFollows({ nodes }) {
+  const follows = async ({ admin }) => (await admin.role())[3] === 'connected'
+  await until(async () => (await Promise.all(nodes.map(follows))).includes(true), 60_000)
+}
+
 const ANYWHERE = {
+  'cut off': { weight: 2, outage: true, isAudited: true, run: cutOff },
   'short freeze': { weight: 6, outage: true, run: (world) => freeze(world, 100 + world.random.below(900)) },
   'long freeze': { weight: 1, outage: true, run: (world) => freeze(world, 3500) },
   'dropped connections': { weight: 10, outage: true, run: dropConnections },
@@ -85,6 +116,17 @@ const ANYWHERE = {
 
 const FAULTS = {
   server: { ...ANYWHERE, 'restart, empty': { weight: 3, outage: true, losesData: true, run: restartEmpty } },
+  sentinel: {
+    ...ANYWHERE,
+    failover: {
+      weight: 2,
+      outage: true,
+      losesData: true,
+      isAudited: true,
+      run: failOverBySentinel,
+      cleanUp: untilOldMasterFollows,
+    },
+  },
   cluster: { ...ANYWHERE, failover: { weight: 2, outage: true, run: failOver } },
 }
 

@@ -13,7 +13,7 @@ const { values } = parseArgs({
   options: {
     operations: { type: 'string', default: '1000000' },
     seed: { type: 'string', default: `${Date.now() % 1_000_000}` },
-    topology: { type: 'string', multiple: true, default: ['server', 'cluster'] },
+    topology: { type: 'string', multiple: true, default: ['server', 'sentinel', 'cluster'] },
     groups: { type: 'string', default: '6' },
     only: { type: 'string', multiple: true },
     plant: { type: 'string' },
@@ -58,8 +58,8 @@ function refuseBadOptions() {
   }
   for (const name of ['operations', 'seed', 'groups'])
     if (!/^[1-9]\d*$/.test(values[name])) refuse(name, 'a whole number above 0')
-  const events = [CONDITIONS, FAULTS].flatMap(({ server, cluster }) => Object.keys({ ...server, ...cluster }))
-  const choices = { topology: Object.keys(FAULTS), only: events, plant: Object.keys(BUGS) }
+  const events = [CONDITIONS, FAULTS].flatMap((all) => Object.values(all).flatMap(Object.keys))
+  const choices = { topology: Object.keys(FAULTS), only: [...new Set(events)], plant: Object.keys(BUGS) }
   for (const [name, known] of Object.entries(choices)) {
     if (![values[name] ?? []].flat().every((value) => known.includes(value)))
       refuse(name, `one of: ${known.join('; ')}`)

@@ -1,13 +1,21 @@
+const { VIEWER_HEADERS } = require('./app/page-routes')
+const { teamOf } = require('./app/session-routes')
+
 /** Each kind of operation, with the fields that the checker reads. */
 const plan = {
   signIn: (user) => ({ type: 'sign-in', user, request: `POST /sign-in/${user}` }),
   signInForToken: (user) => ({ type: 'sign-in', user, request: `POST /token/${user}` }),
   watch: (signIn, watcher) => ({ type: 'read', signIn, watcher, request: `POST /watch/${watcher}` }),
   read: (signIn, request = 'GET /me') => ({ type: 'read', signIn, request }),
-  logout: (signIn) => ({ type: 'logout', signIn, request: 'POST /logout' }),
+  update: (signIn) => ({ type: 'read', signIn, counts: true, request: 'POST /count' }),
+  rotate: (signIn) => ({ type: 'read', signIn, rotates: true, request: 'POST /rotate' }),
+  logout: (signIn, query = '') => ({ type: 'logout', signIn, request: `POST /sign-out?${query}` }),
+  logoutBy: (user) => ({ type: 'logout-by', team: teamOf(user), request: `POST /logout-team/${teamOf(user)}` }),
   logoutAll: (user) => ({ type: 'logout-all', user, request: `POST /logout-all/${user}` }),
   limit: (name, key, cost) => ({ type: 'limit', name, key, cost, request: `GET /limit/${name}/${key}?cost=${cost}` }),
-  get: (kind, key, query) => ({ type: 'get', kind, key, request: `GET /cached/${kind}/${key}?${query}` }),
+  get: (kind, key, query = '') => ({ type: 'get', kind, key, request: `GET /cached/${kind}/${key}?${query}` }),
+  getAs: (kind, key, viewer) => ({ ...plan.get(kind, key), viewer, headers: [VIEWER_HEADERS[kind], viewer] }),
+  hangUp: (key, patienceMs) => ({ ...plan.get('streamed', key), type: 'hang-up', patienceMs }),
   invalidate: (kind, key, means) => ({
     type: 'invalidate',
     kind,

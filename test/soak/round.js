@@ -2,6 +2,7 @@ const { setTimeout: sleep } = require('node:timers/promises')
 const { gate, until } = require('../support')
 const { clock } = require('../support/kit-app')
 const { call, perform } = require('./client')
+const { readAgain } = require('./deletions')
 const { opening } = require('./opening')
 const { seeded } = require('./random')
 const { traffic } = require('./traffic')
@@ -85,6 +86,8 @@ async function runRound(deployment, event) {
   const eventOver = event && runEvent().finally(() => (isEventOver = true))
   await Promise.all([eventOver, ...Array.from({ length: groups }, runGroup).flat()])
 
+  const settledAt = event?.isAudited ? await readAgain(world, operations) : undefined
+  await event?.cleanUp?.(world)
   await stopWatchers(world, operations)
   await inService(world, 0)
   const { reports, pauses, repeats } = await takeReports(world)
@@ -94,13 +97,23 @@ async function runRound(deployment, event) {
   const starved = (await deployment.takeSilences()).filter(({ end }) => end < outageStart)
   const outages = starved.map(({ start, end }) => ({ start, end: end + RECOVERY_MS }))
   if (event?.outage) outages.push({ start: outageStart, end: clock() })
-  const { losesData, killsInstance } = event ?? {}
-  const { slowMoves } = world
+  const { losesData, killsInstance, fillsCache } = event ?? {}
+  const { slowMoves, atRiskFrom } = world
   const survivors = instances.map(({ child }) => child.pid)
   // An idle connection may learn of a fault only in the next round.
   const mayRepeat = outages.length > 0 || deployment.hadOutage
   deployment.hadOutage = outages.length > 0
-  const facts = { mayRepeat, isCluster: nodes.length > 1, losesData, killsInstance, survivors, recoveryMs }
+  const facts = {
+    mayRepeat,
+    isCluster: world.topology === 'cluster',
+    fillsCache,
+    atRiskFrom,
+    settledAt,
+    losesData,
+    killsInstance,
+    survivors,
+    recoveryMs,
+  }
   return { operations, reports, pauses, repeats, outages, starved, slowMoves, ...facts }
 }
 

@@ -11,15 +11,18 @@ test('the rules hold through a short run with every fault and condition', async 
   expect(undisturbedRounds).toBeGreaterThan(0)
 })
 
-// A round's opening meets the first four bugs. A machine that starves Redis excuses the fourth and the sixth for a
-// while, so they get many rounds. A run ends at its first violation.
-const OPENINGS = { only: [], operations: 2000, roundSize: 0 }
+// A round's opening meets most bugs. A machine that starves Redis excuses some for a while, and others need a race, so
+// they get many rounds. A run ends at its first violation.
+const OPENINGS = { only: [], operations: 10_000, roundSize: 0 }
 const PLANS = {
-  5: { only: ['long freeze'], operations: 0, roundSize: 200 },
-  6: { only: ['latency'], operations: 20_000, roundSize: 200 },
+  'long wait': { only: ['long freeze'], operations: 0, roundSize: 200 },
+  'short wait': { only: ['latency'], operations: 20_000, roundSize: 200 },
+  'selfish cache': { only: ['greedy cache'], operations: 20_000, roundSize: 100 },
+  'forgotten logout': { only: ['cut off'], operations: 5000, roundSize: 100 },
+  'forgotten invalidation': { only: ['cut off'], operations: 5000, roundSize: 100 },
 }
 
-test.each(Object.keys(BUGS))('the checker catches a bug planted against rule %s', async (bug) => {
+test.each(Object.keys(BUGS))('the checker catches a planted bug: %s', async (bug) => {
   const { violation } = await soak({ topology: 'server', seed: 1, bug, ...(PLANS[bug] ?? OPENINGS) })
-  expect(describeViolation(violation)).toMatch(new RegExp(`^Rule ${bug} broke.*seed 1.*\\n.*pid \\d+`))
+  expect(describeViolation(violation)).toMatch(new RegExp(`^Rule ${BUGS[bug].rule} broke.*seed 1.*\\n.*pid \\d+`))
 })

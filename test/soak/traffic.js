@@ -28,14 +28,22 @@ function traffic(random, group) {
     [20, withSession(plan.read)],
     [2, withSession((session) => plan.watch(session, `${group}.${planned}`))],
     [8, withSession((session) => plan.read(session, `POST /note?wait=${waitMs()}`))],
+    [3, withSession((session) => plan.read(session, random.pick(['GET /my/page', 'GET /my/scoped-page'])))],
+    [5, withSession(plan.update)],
+    [1, withSession(plan.rotate)],
     [1, withSession(plan.logout)],
-    [1, () => plan.logoutAll(name(12))],
+    // A team is most of a group's users.
+    [1, () => (random.below(8) === 0 ? plan.logoutBy : plan.logoutAll)(name(12))],
     [10, () => plan.limit(random.pick(LIMITERS), name(2), cost())],
     [44, () => planCall.consume(random.pick(ALGORITHMS), name(6), cost())],
     [8, () => planCall.reserve(random.pick(ALGORITHMS), name(1), cost(), random.below(7), waitMs())],
     [4, () => planCall.useSlot(name(1), random.pick(['none', 'short']), random.pick([5, 20, 50]))],
     // A page's query is part of its key.
     [10, () => plan.get('page', name(4), 'wait=5')],
+    [4, () => plan.getAs(random.pick(['tenant', 'language']), name(2), random.pick(['de', 'en', 'fr']))],
+    [4, () => plan.get('made', name(4))],
+    [2, () => plan.get('streamed', name(8))],
+    [1, () => plan.hangUp(name(8), 1 + random.below(30))],
     [1, () => plan.invalidate('page', name(2), means())],
     [60, () => planCall.getOrLoad(kind(), name(8), waitMs())],
     [2, () => planCall.getOrLoadMany(kind(), [name(8), name(8), name(8)], waitMs())],
@@ -51,9 +59,9 @@ function traffic(random, group) {
       planned++
       return random.pick(choices)()
     },
-    /** Later operations use the latest sessions. */
+    /** Later operations use the latest ids, which come from sign-ins and rotations. */
     answered(operation) {
-      if (operation.type === 'sign-in' && operation.status === 200 && signIns.push(operation) > 20) signIns.shift()
+      if (operation.credentials && signIns.push(operation) > 20) signIns.shift()
     },
   }
 }

@@ -38,7 +38,7 @@ function kitApp(common, sessionOptions, { createCache, rateLimit, responseCache,
   })
 
   const sessions = session({ ...common, secret: 'a secret that only the tests know', ...sessionOptions })
-  app.locals.sessions = sessions
+  Object.assign(app.locals, { sessions, pause })
   route('post', '/sign-in/:user', sessions, (req) => {
     req.session.userId = req.params.user
   })

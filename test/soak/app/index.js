@@ -35,6 +35,7 @@ function soakApp({ place, timeout, bug }) {
   const collectGarbage = require('node:vm').runInNewContext('gc')
   const { clock, kitApp } = require('../../support/kit-app')
   const kit = require('express-redis-kit')
+  const { sessionRoutes, teamOf } = require('./session-routes')
 
   const takeRepeats = require('./repeats').watchForRepeats()
   const reports = []
@@ -47,10 +48,10 @@ function soakApp({ place, timeout, bug }) {
   subscribe('express-redis-kit:redis:recovery', () => openBreakers--)
 
   const common = { redis: kit.createRedis(place), timeout, onError: (error) => record('onError', error) }
-  const planted = { ...kit, ...(bug && BUGS[bug](kit)) }
+  const planted = { ...kit, ...(bug && BUGS[bug].plant(kit)) }
   require('./calls').serveCalls(planted, common)
   const pauses = watchForPauses(clock)
-  const app = kitApp(common, { bearer: true }, planted)
+  const app = kitApp(common, { bearer: true, indexes: { team: ({ userId }) => teamOf(userId) } }, planted)
     .disable('etag')
     .disable('x-powered-by')
     .get('/reports', (_req, res) =>
@@ -65,7 +66,8 @@ function soakApp({ place, timeout, bug }) {
       Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, Number(req.params.milliseconds))
       res.json({})
     })
-  app.use(require('./session-routes').sessionRoutes(app.locals.sessions))
+  const { sessions } = app.locals
+  app.use(sessionRoutes(sessions, app.locals), require('./page-routes').pageRoutes(planted, common, sessions))
   // Idle connections stay open, so that no request meets one that is just closing.
   return createServer({ keepAliveTimeout: 0 }, app)
 }

@@ -1,16 +1,19 @@
-const { before, degradedIn, groupBy, isUndisturbed, ofType, overlap, succeeded } = require('./history')
+const { before, bindsIn, groupBy, isUndisturbed, ofType, overlap, succeeded } = require('./history')
 
-/** The answered gets, where a call for many keys counts as one get of each. */
+const PAGES = ['page', 'tenant', 'language', 'streamed']
+
+/** The answered gets. A call for many keys is one get of each, and a page that was made from a value is a get of that. */
 const findGets = (operations) =>
   ofType(operations, 'get')
     .filter((get) => succeeded(get) && !(get.mayMiss && !get.body.key))
+    .map((get) => (get.kind === 'made' ? { ...get, kind: 'value', body: get.body.source } : get))
     .flatMap((get) => get.keys?.map((key, index) => ({ ...get, key, body: get.body.values[index] ?? {} })) ?? get)
 
 /** For each entry, its gets and the invalidations that cover it. */
 function* entries(operations, repeats = []) {
   const all = [...ofType(operations, 'invalidate'), ...repeats]
   const invalidations = groupBy(all, ({ means, key }) => (means === 'clear' ? means : key))
-  for (const gets of groupBy(findGets(operations), ({ kind, key }) => kind + key).values()) {
+  for (const gets of groupBy(findGets(operations), ({ kind, key, viewer }) => kind + key + viewer).values()) {
     const [{ kind, key }] = gets
     const own = (invalidations.get(key) ?? []).filter((one) => one.means === 'tag' || one.kind === kind)
     yield { gets, invalidations: [...own, ...(invalidations.get('clear') ?? [])] }
@@ -24,15 +27,14 @@ function isOlder({ began, set }, invalidation, invalidations) {
 }
 
 function* invalidationsAreFinal(history) {
-  const wasDegraded = degradedIn(history)
+  const binds = bindsIn(history)
   for (const { gets, invalidations } of entries(history.operations)) {
     for (const get of gets) {
       const { body } = get
-      if (get.call && body.key !== get.key) yield ["another key's value was returned", get]
       // The local tier hears of others' invalidations one message later.
-      const binds = ({ kind, instance }) => get.kind !== 'local' || (kind === 'local' && instance === get.instance)
-      const missed = invalidations.find((one) => binds(one) && before(one, get) && isOlder(body, one, invalidations))
-      if (missed && !wasDegraded(get)) yield ['a value outlived its invalidation', missed, get]
+      const isHeard = ({ kind, instance }) => get.kind !== 'local' || (kind === 'local' && instance === get.instance)
+      const missed = invalidations.find((one) => isHeard(one) && binds(one, get) && isOlder(body, one, invalidations))
+      if (missed) yield ['a value outlived its invalidation', missed, get]
       const loader = body.ttlMs === 0 && gets.find((one) => one.body.isOwnLoad && one.body.load === body.load)
       if (loader && before(loader, get)) yield ['a value outlived its ttl', loader, get]
     }
@@ -45,7 +47,7 @@ function* invalidationsAreFinal(history) {
  */
 function endsTwoLoads(invalidation, gets) {
   const running = gets.filter((get) => get.start <= get.body.began && overlap(get, invalidation))
-  const isByTag = invalidation.means !== 'key' || ['page', 'wrapped'].includes(gets[0]?.kind)
+  const isByTag = invalidation.means !== 'key' || [...PAGES, 'wrapped'].includes(gets[0]?.kind)
   return isByTag && new Set(running.map(({ body }) => body.load)).size > 1
 }
 
@@ -62,7 +64,7 @@ function endsEntryAndLoad(invalidation, gets) {
 function wasTooLate(load, gets, invalidations) {
   const { began } = load.body
   const isBetween = (get, one) => get.start < one.end && one.start < began
-  const requests = gets.filter(({ kind, body }) => kind === 'page' && body.load === load.body.load)
+  const requests = gets.filter(({ kind, body }) => PAGES.includes(kind) && body.load === load.body.load)
   return requests.some((get) => invalidations.some((one) => isBetween(get, one)))
 }
 
@@ -71,6 +73,8 @@ function* oneLoadPerColdKey(history) {
   // A repeat is one more invalidation. With no fault to cause it, it excuses nothing.
   const repeats = history.mayRepeat ? history.repeats : []
   for (const { gets, invalidations } of entries(history.operations, repeats)) {
+    // Which variant lies under the page's own name can change with each invalidation, at the price of a load.
+    if (gets[0].kind === 'language') continue
     const inUse = { start: Math.min(...gets.map(({ start }) => start)), end: Math.max(...gets.map(({ end }) => end)) }
     const reasons = invalidations.filter((one) => overlap(one, inUse))
     const loaded = gets.filter(({ body }) => body.load && body.ttlMs !== 0)
@@ -84,4 +88,4 @@ function* oneLoadPerColdKey(history) {
   }
 }
 
-module.exports = { invalidationsAreFinal, oneLoadPerColdKey }
+module.exports = { findGets, invalidationsAreFinal, oneLoadPerColdKey }

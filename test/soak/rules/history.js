@@ -1,7 +1,8 @@
 // An operation has `type`, `start`, `end` and `status` (0 if its process died). One that failed may have run, then or
-// later, so it can excuse an answer but never demand one.
+// later, so it can excuse an answer but never demand one. The exception is a deletion, which its process repeats.
 
 const succeeded = ({ status }) => status === 200
+const wasRejected = ({ body }) => /^ERK_REDIS_/.test(body?.code)
 const before = (first, second) => succeeded(first) && first.end < second.start
 const mayPrecede = (first, second) => first.start < second.end
 const overlap = (first, second) => first.start <= second.end && second.start <= first.end
@@ -32,7 +33,32 @@ const lostMs = ({ starved, pauses }, operation) =>
     .filter((period) => overlap(period, operation))
     .reduce((sum, { start, end }) => sum + end - start, 0)
 
+/**
+ * Returns the test for whether a read has to see a logout or an invalidation. One that Redis rejected, or acknowledged
+ * in a failover that may lose it, binds its own process at once, and the others once it has had the time to repeat it.
+ */
+function bindsIn(history) {
+  const { atRiskFrom = Number.POSITIVE_INFINITY, settledAt = Number.POSITIVE_INFINITY } = history
+  return (deletion, read) => {
+    if (deletion.end >= read.start || !(succeeded(deletion) || wasRejected(deletion))) return false
+    if (deletion.instance === read.instance || (succeeded(deletion) && deletion.end < atRiskFrom)) return true
+    return read.start >= settledAt
+  }
+}
+
 /** Whether no call to Redis failed, and no key or process was lost. */
 const isUndisturbed = ({ reports, losesData, killsInstance }) => !reports.length && !losesData && !killsInstance
 
-module.exports = { before, degradedIn, groupBy, isUndisturbed, lostMs, mayPrecede, ofType, overlap, succeeded }
+module.exports = {
+  before,
+  bindsIn,
+  wasRejected,
+  degradedIn,
+  groupBy,
+  isUndisturbed,
+  lostMs,
+  mayPrecede,
+  ofType,
+  overlap,
+  succeeded,
+}
