@@ -1,4 +1,6 @@
 const { oneLoadPerColdKey } = require('./rules/caches')
+const { dataStaysWhole } = require('./rules/data')
+const { bindsIn } = require('./rules/history')
 
 /** A get that ran its own load. */
 const load = (kind, start, end) => {
@@ -53,4 +55,45 @@ test('a repeat after a fault excuses one more load of the keys that it names, wh
     expect(breaks({ means, start: 300, end: 310 })).toBe(true)
   }
   expect([breaks({ key: 'other' }), breaks({ kind: 'late' })]).toEqual([true, true])
+})
+
+describe('a deletion that has to be repeated binds its own process at once, and the others after the repeat', () => {
+  const rejected = { status: 500, body: { code: 'ERK_REDIS_UNAVAILABLE' } }
+  const bound = (changes, history) =>
+    [
+      { instance: 1, start: 105 },
+      { instance: 1, start: 120 },
+      { instance: 2, start: 120 },
+      { instance: 2, start: 500 },
+    ].map((read) => bindsIn(history)({ instance: 1, start: 100, end: 110, status: 200, ...changes }, read))
+
+  test.each([
+    ['acknowledged', {}, {}, [false, true, true, true]],
+    ['acknowledged before a failover', {}, { atRiskFrom: 111, settledAt: 500 }, [false, true, true, true]],
+    ['acknowledged in a failover', {}, { atRiskFrom: 50, settledAt: 500 }, [false, true, false, true]],
+    ['rejected', rejected, { settledAt: 500 }, [false, true, false, true]],
+    ['lost with its process', { status: 0 }, { settledAt: 500 }, [false, false, false, false]],
+  ])('%s', (_, changes, history, expected) => expect(bound(changes, history)).toEqual(expected))
+})
+
+test('only a double click on rotate excuses an update that the new id lacks, and only one that ran during it', () => {
+  const breaks = (updateStart, rivalStart) => {
+    const signIn = { type: 'sign-in', user: 'ann' }
+    const use = (by, start, end, fields) => ({
+      signIn: by,
+      start,
+      end,
+      status: 200,
+      body: { user: 'ann', count: 1 },
+      ...fields,
+    })
+    const rotation = use(signIn, 100, 200, { rotates: true })
+    const rival = use(signIn, rivalStart, rivalStart + 10, { rotates: true })
+    const updates = [
+      use(signIn, updateStart, updateStart + 10, { counts: true }),
+      use(rotation, 300, 310, { counts: true }),
+    ]
+    return [...dataStaysWhole({ operations: [rotation, rival, ...updates] })].length > 0
+  }
+  expect([breaks(120, 150), breaks(50, 150), breaks(120, 250)]).toEqual([false, true, true])
 })
