@@ -4,11 +4,11 @@ import expressSession, { Store as ExpressStore, type Session, type SessionData }
 import { StoreAdapter } from '../session/adapter'
 import { watchNewFields } from '../session/changes'
 import { type CookieAttributes, DEFAULT_COOKIE, toExpressCookie } from '../session/cookie/cookie'
-import { guardCookie } from '../session/cookie/guard'
 import type { Data } from '../session/data'
 import { endedError, passToCallback, rethrowKitError, rethrowWithStatus } from '../session/errors'
 import { openStore } from '../session/migration/migrating-store'
 import { type RedisStoreOptions as Options, storeOptions } from '../session/options'
+import { guardResponse } from '../session/response-guard'
 import type { Loaded } from '../session/store/records'
 import { stores } from '../session/store/store'
 import type { TrackedSession } from '../session/tracked-session'
@@ -109,9 +109,9 @@ export class RedisStore extends ExpressStore implements UserSessions {
 
   #track(req: Request, appCookie: CookieAttributes, loaded: Loaded | undefined): void {
     const { session, sessionID } = req
-    if (req.res) guardCookie(req, req.res)
+    if (req.res) guardResponse(this.#adapter, req, req.res)
     Object.setPrototypeOf(session, this.#prototype)
-    const holder = { appCookie, req: req.headers && req, passive: false }
+    const holder = { appCookie, req: req.headers && req, passive: false, needsJson: true }
     this.#adapter.track(sessionID, session as unknown as Data, holder, loaded)
   }
 

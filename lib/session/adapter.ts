@@ -45,6 +45,10 @@ export class StoreAdapter {
     this.#tracked.set(session, new TrackedSession(this.#store, holder, id, session, loaded, { ...session }))
   }
 
+  report(error: unknown): void {
+    this.#store.redis.report(withStatus(error))
+  }
+
   async #load(id: string, slides: boolean): Promise<Data | null> {
     const loaded = await this.#store.load(id, slides)
     if (!loaded || loaded.header.marker) return null
@@ -70,6 +74,6 @@ export class StoreAdapter {
   }
 
   #callbackOrReport<Value>(operation: Promise<Value>, callback: Callback<Value> | undefined): void {
-    passToCallback(operation, callback ?? ((error) => error && this.#store.redis.report(withStatus(error))))
+    passToCallback(operation, callback ?? ((error) => error && this.report(error)))
   }
 }

@@ -19,6 +19,18 @@ export function decode(text: string): Data {
   return deserialize(text) as Data
 }
 
+/** express-session compares sessions by `JSON.stringify`, which throws on a BigInt: it could never load such a one. */
+export function encodeForExpressSession(value: unknown): string {
+  const text = encode(value)
+  if (text[0] === '{') return text
+  try {
+    JSON.stringify(value)
+    return text
+  } catch {
+    throw refuse('a BigInt, which express-session cannot hold')
+  }
+}
+
 function refuse(what: string): KitError {
   return new KitError('ERK_BAD_SESSION_DATA', `The session was not saved, because it holds ${what}`, { status: 500 })
 }

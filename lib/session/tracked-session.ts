@@ -3,7 +3,7 @@ import { traced } from '../shared/tracing'
 import { badOption } from '../shared/validate'
 import { Changes } from './changes'
 import { assertStorableCookie, assignCookie, findCookieOverrides, hasAssignedAge } from './cookie/cookie'
-import { type Data, decode, EMPTY_TEXT, encode, isData, type Path } from './data'
+import { type Data, decode, EMPTY_TEXT, encode, encodeForExpressSession, isData, type Path } from './data'
 import { type Change, editOf, findStamps, type Snapshot, toDraft, userOf, withCookie } from './draft'
 import { endedError, replacedError } from './errors'
 import { takeOver } from './inheritance'
@@ -24,6 +24,8 @@ const CHANGES_USER = Symbol('changes user')
 export interface Holder extends Writer {
   /** The id that the client sent. A sign-in under another id notes there that it has been replaced. */
   readonly oldId?: string | undefined
+  /** Whether the data must pass `JSON.stringify`. */
+  readonly needsJson?: boolean
   /** The id that the session gets at a sign-in, against session fixation. Without this method, the id stays. */
   idAfterSignIn?(tracked: TrackedSession): string
   /** Whether to go on without a new session that could not be stored. */
@@ -156,6 +158,11 @@ export class TrackedSession {
       this.#replaceData(loaded.data)
       this.changes.forgetAssignments()
     })
+  }
+
+  /** Gives up the changes that have not been saved. */
+  revert(): void {
+    this.#replaceData(decode(this.#base.text))
   }
 
   /** `logOut` ends what is stored. */
@@ -311,7 +318,7 @@ export class TrackedSession {
   #encode(fields: Data, overrides: Data | undefined): string {
     const data = withCookie(fields, overrides)
     try {
-      return encode(data)
+      return this.holder.needsJson ? encodeForExpressSession(data) : encode(data)
     } catch (error) {
       const id = this.store.settings.userId(fields)
       if (isData(id) && userIdToString(id)) return encode(withIdAsText(data, id))
