@@ -4,7 +4,7 @@ import { type Data, decode, encode, type Path, pathTo, ROOT } from './data'
 import { leftBy, stillLeft } from './inheritance'
 import { Edit, type Origin } from './merge'
 import { addStamps, pathsStampedSince, stamp } from './stamps'
-import type { Content, Header } from './store/records'
+import { type Content, userOf } from './store/records'
 import type { Draft, Writer } from './store/store'
 import { resolveTimeouts, sameTimeouts, type TimeoutSettings } from './store/timeouts'
 
@@ -29,10 +29,6 @@ export interface Change {
   /** Set if the user changes. With `startsOver`, one user replaces another, and nothing is merged in. */
   signIn?: { user: string | undefined; startsOver: boolean } | undefined
   wasAssigned(name: string): boolean
-}
-
-export function userOf({ device }: Header): string | undefined {
-  return device?.user || undefined
 }
 
 /** The cookie goes last. In another order, the next request would take the session for changed. */

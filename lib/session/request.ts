@@ -46,6 +46,11 @@ export function isSafeMethod({ method }: Request): boolean {
   return method === 'GET' || method === 'HEAD'
 }
 
+/** For a request whose changes were dropped: it must not pass for a success. */
+export function refuseSuccess(req: Request, status: number): Promise<never> | undefined {
+  return status < 400 && !isSafeMethod(req) ? Promise.reject(replacedError()) : undefined
+}
+
 /** The session of one request: it attaches `req.session`, saves it before the head goes out, and sets the cookie. */
 export class RequestSession implements Hooks, SessionHolder {
   readonly req: Request
@@ -307,6 +312,6 @@ export class RequestSession implements Hooks, SessionHolder {
     const isNew = tracked.id !== this.visit.presented?.id
     const isLost =
       tracked.isDropped || (isUnreachable && isNew && this.#isLive && Object.keys(tracked.changes.fields()).length > 0)
-    return isLost && status < 400 && !isSafeMethod(this.req) ? Promise.reject(replacedError()) : undefined
+    return isLost ? refuseSuccess(this.req, status) : undefined
   }
 }

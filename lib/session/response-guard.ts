@@ -4,8 +4,8 @@ import { makePrivate } from '../http/headers'
 import type { StoreAdapter } from './adapter'
 import { needsSecure } from './cookie/cookie'
 import { seemsHttps } from './cookie/protocol'
-import { replacedError, withStatus } from './errors'
-import { isSafeMethod } from './request'
+import { withStatus } from './errors'
+import { refuseSuccess } from './request'
 
 const guarded = new WeakSet<Response>()
 
@@ -35,7 +35,7 @@ class ResponseGuard implements Hooks {
     if (tracked?.id !== sessionID) return undefined
     const conclude = () => {
       this.#isOutdated = tracked.ended || tracked.stored?.header.marker !== undefined
-      return tracked.isDropped && status < 400 && !isSafeMethod(this.req) ? Promise.reject(replacedError()) : undefined
+      return tracked.isDropped ? refuseSuccess(this.req, status) : undefined
     }
     const fail = (error: unknown) => {
       // express-session would try again, and store what the client is told has failed.

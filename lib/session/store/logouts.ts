@@ -11,7 +11,7 @@ import { performance } from '../../shared/timers'
 import { traced } from '../../shared/tracing'
 import type { Group } from './groups'
 import type { Indexes, Member } from './indexes'
-import type { Device, EndOptions, Header, Records } from './records'
+import { type Device, type EndOptions, type Header, type Records, userOf } from './records'
 import { MAX_SLACK_MS } from './timeouts'
 import { ALL_SLOTS, countLogout, type Slot, slotOf, type Versions } from './versions'
 
@@ -88,7 +88,7 @@ export class Logouts {
       await this.#announce(evalScript, slots, subjectsOf(id, devices))
     }
     await this.#run(keys, slots, run, () => waitsForReplicas)
-    return headers[0]?.device?.user || undefined
+    return userOf(headers[0])
   }
 
   /** Resolves with whether the device was still listed. */

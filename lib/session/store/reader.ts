@@ -9,7 +9,7 @@ import { type CheckMode, type Entry, Indexes } from './indexes'
 import { Logouts } from './logouts'
 import { Notes } from './notes'
 import { OldIds } from './old-ids'
-import { type Header, KEEP_TTL, type Loaded, type ParsedLine, parseAs, Records, type Stored } from './records'
+import { type Header, KEEP_TTL, type Loaded, type ParsedLine, parseAs, Records, type Stored, userOf } from './records'
 import { resolveTimeouts, slackOf } from './timeouts'
 import { slotOf, type Version, Versions } from './versions'
 
@@ -92,7 +92,7 @@ export class SessionReader {
       if (again) this.records.expire(id, again.revision, ttlMs).catch(() => {})
       return undefined
     }
-    const user = header.left ? header.device?.user || undefined : tryFindUser(this.settings.userId, found.data)
+    const user = header.left ? userOf(header) : tryFindUser(this.settings.userId, found.data)
     void this.notes.share(Boolean(user ?? header.device?.user))
     const groups = groupsOf(this.settings.indexes, user, found.data)
     if (!groups.every((group) => isInGroup(header, group))) return this.#adopt(id, found, user, groups)

@@ -289,6 +289,10 @@ export class Records {
   }
 }
 
+export function userOf(header: Header | undefined): string | undefined {
+  return header?.device?.user || undefined
+}
+
 /** Returns undefined if the record has another header, or is corrupt. */
 export function parseAs(record: string, { line, header }: ParsedLine): Loaded | undefined {
   if (!record.startsWith(line)) return undefined

@@ -1,7 +1,7 @@
 import { KitError } from '../../shared/errors'
 import { getOrAdd } from '../../shared/maps'
 import { completeHeader } from './groups'
-import type { Content, Header, Stored, Swap } from './records'
+import { type Content, type Header, type Stored, type Swap, userOf } from './records'
 import type { Draft, SessionStore, Writer } from './store'
 
 /** An attempt fails only when another process has written, so only a flood of writes to one session reaches this. */
@@ -119,7 +119,7 @@ function applyAll(store: SessionStore, batch: Job[], current: Stored) {
       refusals.push(() => job.reject(error))
     }
   }
-  draft ??= { ...current, user: current.header.device?.user || undefined, writer }
+  draft ??= { ...current, user: userOf(current.header), writer }
   if (draft.writer.passive && !passive) draft.writer = { appCookie: draft.writer.appCookie, req: undefined, passive }
   return { draft, refusals, isFresh }
 }
