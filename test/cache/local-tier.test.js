@@ -37,7 +37,8 @@ test('a local hit sends nothing', async () => {
   proxy.sent.length = 0
   expect(await times(100, () => cache.getOrLoad('k', () => 'miss'))).toEqual(Array(100).fill('old'))
   await setImmediate()
-  expect(Buffer.concat(proxy.sent).toString()).not.toMatch(/eval|mget/i)
+  // The tracking connection's heartbeat goes on.
+  expect(proxy.sent.join('').replaceAll('*1\r\n$4\r\nping\r\n', '')).toBe('')
 })
 
 test.each([
