@@ -2,6 +2,7 @@
 const { setTimeout: sleep } = require('node:timers/promises')
 const { clock } = require('../support/kit-app')
 const { call } = require('./client')
+const { TIMEOUT_MS } = require('./deployment')
 const { plan } = require('./plan')
 const { groupBy, ofType } = require('./rules/history')
 
@@ -23,6 +24,8 @@ async function prepareDeletions({ instances: [first, second], round, send }) {
   ]
   for (const [kind, key] of [...entries, ['made', name('key')]]) await send(second, plan.get(kind, key, 'wait=5'))
 
+  // A rejected logout may spare a younger session.
+  await sleep(TIMEOUT_MS)
   // A sign-out must have loaded its session before Redis goes away.
   const gate = name('gate')
   const signingOut = leaving.credentials && send(first, plan.logout(leaving, `gate=${gate}`))

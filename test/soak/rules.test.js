@@ -1,6 +1,7 @@
 const { oneLoadPerColdKey } = require('./rules/caches')
 const { dataStaysWhole } = require('./rules/data')
 const { bindsIn } = require('./rules/history')
+const { logoutsAreFinal } = require('./rules/sessions')
 
 /** A get that ran its own load. */
 const load = (kind, start, end) => {
@@ -96,4 +97,15 @@ test('only a double click on rotate excuses an update that the new id lacks, and
     return [...dataStaysWhole({ operations: [rotation, rival, ...updates] })].length > 0
   }
   expect([breaks(120, 150), breaks(50, 150), breaks(120, 250)]).toEqual([false, true, true])
+})
+
+test('a logoutAll may spare a session only if it was rejected, and came within a timeout of the sign-in', () => {
+  const breaks = (start, outcome) => {
+    const signIn = { type: 'sign-in', user: 'ann', start: 0, end: 10, status: 200 }
+    const logout = { type: 'logout-all', user: 'ann', instance: 1, start, end: start + 10, ...outcome }
+    const read = { type: 'read', signIn, instance: 1, start: 900, end: 910, status: 200, body: { user: 'ann' } }
+    return [...logoutsAreFinal({ operations: [signIn, logout, read] })].length > 0
+  }
+  const rejected = { status: 500, body: { code: 'ERK_REDIS_UNAVAILABLE' } }
+  expect([breaks(11, { status: 200 }), breaks(300, rejected), breaks(311, rejected)]).toEqual([true, false, true])
 })
