@@ -53,7 +53,7 @@ test('a serverless handler has saved the session when it returns', async () => {
 
 test('watching for outages', async () => {
   const console = { error: jest.fn(), info: jest.fn() }
-  await runExample('docs/operations.md', 'Watching it', { console })
+  await runExample('docs/monitoring.md', 'Watching it', { console })
   const proxy = await startProxy(server)
   const cache = require('express-redis-kit').createCache({ redis: await connect(proxy.url) })
   proxy.cut()

@@ -36,7 +36,7 @@ describe('testing your app', () => {
 
 test('tracing: report to OpenTelemetry', async () => {
   const { hasSubscribers } = require('node:diagnostics_channel')
-  const { stop } = await runExample('docs/tracing.md', 'Report to OpenTelemetry')
+  const { stop } = await runExample('docs/monitoring.md', 'Report to OpenTelemetry')
   expect(hasSubscribers('express-redis-kit:cache:hit')).toBe(true)
   stop()
   expect(hasSubscribers('express-redis-kit:cache:hit')).toBe(false)

@@ -84,7 +84,7 @@ describe('rate limits', () => {
   })
 
   test('Allow a burst, then a steady rate', async () => {
-    const { client } = await serve('rate-limit-algorithms', 'Allow a burst, then a steady rate')
+    const { client } = await serve('rate-limits', 'Allow a burst, then a steady rate')
     expect(await statuses(6, () => client.get('/'))).toEqual(thenDenied(5))
     expect(Number((await client.get('/')).headers['retry-after'])).toBeLessThanOrEqual(10)
   })

@@ -93,18 +93,14 @@ test('a targeted header gives this cache a lifetime that browsers do not get', a
   })
 })
 
-test('a page is compressed, and a CDN is told its tags and their invalidation', async () => {
-  const purgeCdn = jest.fn(async () => {})
+test('a page is compressed, and shared whatever the tracking parameters', async () => {
   const handler = (_req, res) => res.send('news '.repeat(1000))
-  const site = await serve('Compress once, and work with a CDN', { purgeCdn, handler })
+  const site = await serve('Compress once, and ignore tracking parameters', { handler })
   await site.get('/news?utm_source=a')
-  expect((await site.get('/news?fbclid=b', { 'accept-encoding': 'gzip' })).headers).toMatchObject({
-    'cache-status': expect.stringMatching('hit'),
-    'content-encoding': 'gzip',
-    'surrogate-key': 'news',
-  })
-  await createCache({ redis: world.redis }).invalidateTags(['news'])
-  expect(purgeCdn.mock.calls).toEqual([[{ tags: ['news'], paths: [], all: false }]])
+  await site
+    .get('/news?fbclid=b', { 'accept-encoding': 'gzip' })
+    .expect('Cache-Status', /hit/)
+    .expect('Content-Encoding', 'gzip')
 })
 
 test('the log names the reason for each page that is kept out', async () => {
