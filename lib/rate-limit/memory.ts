@@ -36,8 +36,8 @@ export class Memory {
     return isLost
   }
 
-  isInUse(quota: Quota, now: number): boolean {
-    return (this.#find(quota)?.refillAt ?? 0) > now
+  hasLearned(quota: Quota): boolean {
+    return Boolean(this.#find(quota)?.learnedAt)
   }
 
   /** Does what the check script does, for this process alone. */

@@ -114,11 +114,15 @@ export class EarlierCounts {
     readonly isCluster: boolean,
   ) {}
 
-  readonly mayHold = ({ policy, plan }: Quota): boolean => {
+  /** Once Redis has told this process of a client's count, the old one has been looked for. */
+  readonly mayHold = (quota: Quota): boolean => {
+    const { policy, plan } = quota
     if (policy.limit === Infinity) return false
     const lifetimes = plan.algorithm === 'token-bucket' ? MAX_REFILLS_OF_DEBT : 1
     // A stand-in does not tell how long the client's own window is.
-    return !plan.isKnown || performance.now() < this.local.record.firstRunAt + lifetimes * plan.lifetimeMs
+    if (!plan.isKnown) return true
+    const { record, memory } = this.local
+    return performance.now() < record.firstRunAt + lifetimes * plan.lifetimeMs && !memory.hasLearned(quota)
   }
 
   /**
@@ -126,8 +130,7 @@ export class EarlierCounts {
    * would refuse such a check while its slot moves.
    */
   listKeysToTry(quotas: Quota[]): string[] | undefined {
-    const mayBeNew = (quota: Quota) => this.mayHold(quota) && !this.local.memory.isInUse(quota, performance.now())
-    if (this.isCluster || !quotas.some(mayBeNew)) return undefined
+    if (this.isCluster) return undefined
     return quotas.flatMap((quota) => listKinds(quota).flatMap((kind) => this.#listKeys(kind, quota, true)))
   }
 
