@@ -1,11 +1,12 @@
 import { createInterface } from 'node:readline'
 import { parseName, parseTags } from '../cache/options'
 import { Store } from '../cache/store'
+import { escapePattern } from '../redis/keys'
 import { describeAddress } from '../redis/topology'
 import { extractPath } from '../response-cache/key'
 import { type Command, describeNothing, open, UsageError } from './command'
 import { escapeControls, formatCount } from './output'
-import { escapePattern, forEachKey, partOf, scan } from './scan'
+import { forEachKey, partOf, scan } from './scan'
 
 const invalidate: Command = {
   usage: 'cache invalidate',

@@ -5,7 +5,7 @@ import { performance } from '../shared/timers'
 import { type Connection, scopeOf } from './command'
 import { formatNumber } from './output'
 
-/** How many keys Redis looks at in one step. That takes it well under a millisecond. */
+/** How many keys Redis looks at in one step. */
 const KEYS_PER_STEP = 500
 const PROGRESS_INTERVAL_MS = process.stderr.isTTY ? 100 : 1000
 
@@ -18,9 +18,6 @@ export function listShards({ redis }: Connection): { address: string; master: Ma
     master: masterOf(redis, key),
   }))
 }
-
-/** Makes text match only itself in a pattern of SCAN. */
-export const escapePattern = (text: string) => text.replace(/[\\*?[\]]/g, '\\$&')
 
 /**
  * Passes the keys that match `pattern` to `visit`, one step of one shard at a time, and keeps none of them. A key may

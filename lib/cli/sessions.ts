@@ -1,10 +1,11 @@
+import { escapePattern } from '../redis/keys'
 import { storeOptions } from '../session/options'
 import { SessionStore } from '../session/store/store'
 import { createUserSessions } from '../session/user-sessions'
 import { parseOptions } from '../shared/validate'
 import { type Command, type Connection, describeNothing, open } from './command'
 import { formatCount, formatNumber, table } from './output'
-import { escapePattern, forEachKey, scan } from './scan'
+import { forEachKey, scan } from './scan'
 
 const MAX_HEADER_BYTES = 65_536
 const MIGRATING =

@@ -1,9 +1,10 @@
 import { withDeadline } from '../redis/deadline'
 import { type Health, health } from '../redis/health'
+import { escapePattern } from '../redis/keys'
 import { type Command, type Connection, describeNothing, open, type Result, scopeOf, UsageError } from './command'
 import { parseInfo } from './doctor/server-checks'
 import { bar, formatBytes, formatNumber, table } from './output'
-import { escapePattern, forEachKey, listShards, PARTS, partOf, scan } from './scan'
+import { forEachKey, listShards, PARTS, partOf, scan } from './scan'
 
 interface Usage {
   keys: number

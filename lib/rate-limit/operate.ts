@@ -1,4 +1,5 @@
 // For the command line, which knows only Redis's address, the prefix and a limiter's name.
+import { escapePattern } from '../redis/keys'
 import { type commonOptions, ScopedClient } from '../redis/scoped-client'
 import type { Settings } from '../shared/validate'
 import { type Definition, listDefinitions, readDefinition } from './definitions'
@@ -37,7 +38,7 @@ export async function openLimiter(connection: Connection, name: string): Promise
     inspect: (keys) => inspect(limiter, keys),
     reset: (keys) => reset(limiter, keys),
     block: (keys, duration) => block(limiter, keys, duration),
-    keyPattern: [store.keyStart, store.keyEnd].map((text) => text.replace(/[\\*?[\]]/g, '\\$&')).join('*'),
+    keyPattern: [store.keyStart, store.keyEnd].map(escapePattern).join('*'),
     async inspectScanned(key) {
       const labels = await store.readLabels(key)
       if (labels.length === 0) return undefined

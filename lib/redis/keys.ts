@@ -12,6 +12,11 @@ export function escapeKeyPart(text: string): string {
   return PLAIN.test(text) ? text : `#${createHash('sha256').update(text, 'utf16le').digest('base64url')}`
 }
 
+/** Makes text match only itself in a pattern of SCAN. */
+export function escapePattern(text: string): string {
+  return text.replace(/[\\*?[\]]/g, '\\$&')
+}
+
 /** The text in a key's first braces, from which Redis Cluster computes the slot. */
 export function firstHashTag(key: string): string | undefined {
   return textInBraces(key, key.indexOf('{'))

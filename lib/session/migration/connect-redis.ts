@@ -1,3 +1,4 @@
+import { escapePattern } from '../../redis/keys'
 import { type CommonOptions, commonOptions, ScopedClient } from '../../redis/scoped-client'
 import { defineScript } from '../../redis/script'
 import { KitError } from '../../shared/errors'
@@ -109,7 +110,7 @@ class ConnectRedisStore implements Source, SourceWrites {
 
   async *scan(pageSize: number): AsyncIterable<OldSession[]> {
     const { prefix } = this.redis
-    const pattern = `${prefix.replace(/[\\*?[\]]/g, '\\$&')}*`
+    const pattern = `${escapePattern(prefix)}*`
     // A Cluster client does not know its shards until it has connected, so one call is made first.
     await this.get([''])
     if (await this.redis.isShardedBehindAddress()) {
