@@ -1,7 +1,25 @@
-// What `rateLimit()` and `concurrencyLimit()` do alike with a request that does not pass.
-import type { Request, Response } from 'express'
+// What `rateLimit()` and `concurrencyLimit()` do alike with a request.
+import type { NextFunction, Request, Response } from 'express'
+import { prepareRequest } from '../http/runtime'
 import { KitError } from '../shared/errors'
 import type { FromRequest } from './types'
+
+/**
+ * `admit` resolves with whether the request goes on, and answers one that does not. `next` runs in a later microtask. So
+ * all the requests of a batch are judged before the first reaches its socket, which pushes our code out of the CPU's caches.
+ */
+export function toMiddleware(
+  apiName: string,
+  admit: (req: Request, res: Response, next: NextFunction) => Promise<boolean>,
+) {
+  return function middleware(req: Request, res: Response, next: NextFunction): Promise<void> {
+    prepareRequest(req, res)
+    return admit(req, res, next).then(
+      (passes) => void (passes && next()),
+      (error) => next(toRequestError(apiName, error)),
+    )
+  }
+}
 
 export async function sendMessage(
   req: Request,
@@ -20,7 +38,7 @@ export function outageError(cause: KitError): KitError {
 }
 
 /** What to pass to `next`. Express treats `next(undefined)` as success, so a rejection without a reason needs one. */
-export function toRequestError(apiName: string, error: unknown): unknown {
+function toRequestError(apiName: string, error: unknown): unknown {
   if (error instanceof KitError && error.code === 'ERK_REDIS_CLOSED') return outageError(error)
   return error || new KitError('ERK_CALLBACK_FAILED', `An option of ${apiName} threw`)
 }

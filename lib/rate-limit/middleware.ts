@@ -1,7 +1,6 @@
 import type { NextFunction, Request, Response } from 'express'
 import { isDetached } from '../http/detached-request'
-import { prepareRequest } from '../http/runtime'
-import { outageError, resolveOption, sendMessage, toRequestError } from './answer'
+import { outageError, resolveOption, sendMessage, toMiddleware } from './answer'
 import { keyFromAddress, keyFromGenerator } from './client-key'
 import { noteCheck, setHeaders, toSeconds } from './headers'
 import { block, inspect, readStates, reset } from './inspect'
@@ -46,46 +45,40 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
     new Settlement(req, res, settings, new Reservation(limiter, states, takesNumber)).reservation
 
   /** Every `await` slows each request down, so this is one function, which awaits only what may be a promise. */
-  async function middleware(req: Request, res: Response, next: NextFunction): Promise<void> {
-    prepareRequest(req, res)
+  async function admit(req: Request, res: Response, next: NextFunction): Promise<boolean> {
     limiter.noteUse()
-    try {
-      // A detached request is the cache's own refresh. The client whose request it copies has been charged.
-      if (!isDetached(req) && !(skip && (await skip(req, res)))) {
-        const quotas: Quota[] = []
-        for (const { policy, keyGenerator, cost, sameKeyAs, sameCostAs, getPlan } of limits) {
-          let clientKey = sameKeyAs === undefined ? undefined : quotas[sameKeyAs]?.clientKey
-          if (!clientKey && keyGenerator) {
-            const key = keyFromGenerator(req, res, keyGenerator, validator)
-            clientKey = typeof key === 'string' ? key : await key
-          }
-          clientKey ??= keyFromAddress(
-            req,
-            typeof ipv6Subnet === 'function' ? await ipv6Subnet(req, res) : ipv6Subnet,
-            validator,
-          )
-          const plan = policy.fixedPlan ?? (await getPlan(req, res))
-          let units = sameCostAs === undefined ? undefined : quotas[sameCostAs]?.cost
-          units ??= typeof cost === 'number' ? cost : count(await cost(req, res), COST_RESULT)
-          quotas.push(limiter.store.quota(policy, plan, clientKey, units))
-        }
-
-        const decision = await limiter.check(quotas, 'consume')
-        const passes = decision.allowed || dryRun
-        if (decision.outage && !passes) throw outageError(decision.outage)
-        if (!decision.outage) {
-          const info = showDecision(req, res, decision)
-          const earlier = noteCheck(res, settings, decision)
-          if (earlier) validator.checkCountedOnce(quotas, earlier)
-          const policyName = typeof identifier === 'function' ? await identifier(req, res) : identifier
-          setHeaders(res, settings, decision, earlier, info.resetTime, policyName)
-          if (!passes) return await deny(req, res, next, decision)
-        }
+    // A detached request is the cache's own refresh. The client whose request it copies has been charged.
+    if (isDetached(req) || (skip && (await skip(req, res)))) return true
+    const quotas: Quota[] = []
+    for (const { policy, keyGenerator, cost, sameKeyAs, sameCostAs, getPlan } of limits) {
+      let clientKey = sameKeyAs === undefined ? undefined : quotas[sameKeyAs]?.clientKey
+      if (!clientKey && keyGenerator) {
+        const key = keyFromGenerator(req, res, keyGenerator, validator)
+        clientKey = typeof key === 'string' ? key : await key
       }
-    } catch (error) {
-      return next(toRequestError(RATE_LIMIT, error))
+      clientKey ??= keyFromAddress(
+        req,
+        typeof ipv6Subnet === 'function' ? await ipv6Subnet(req, res) : ipv6Subnet,
+        validator,
+      )
+      const plan = policy.fixedPlan ?? (await getPlan(req, res))
+      let units = sameCostAs === undefined ? undefined : quotas[sameCostAs]?.cost
+      units ??= typeof cost === 'number' ? cost : count(await cost(req, res), COST_RESULT)
+      quotas.push(limiter.store.quota(policy, plan, clientKey, units))
     }
-    next()
+
+    const decision = await limiter.check(quotas, 'consume')
+    const passes = decision.allowed || dryRun
+    if (decision.outage && !passes) throw outageError(decision.outage)
+    if (decision.outage) return true
+
+    const info = showDecision(req, res, decision)
+    const earlier = noteCheck(res, settings, decision)
+    if (earlier) validator.checkCountedOnce(quotas, earlier)
+    const policyName = typeof identifier === 'function' ? await identifier(req, res) : identifier
+    setHeaders(res, settings, decision, earlier, info.resetTime, policyName)
+    if (!passes) await deny(req, res, next, decision)
+    return passes
   }
 
   /** Sets `req.rateLimit`. A dry run leaves that of a live limiter. */
@@ -113,7 +106,7 @@ export function rateLimit(options: RateLimitOptions): RateLimitRequestHandler {
       : sendMessage(req, res, settings))
   }
 
-  return Object.assign(middleware, {
+  return Object.assign(toMiddleware(RATE_LIMIT, admit), {
     inspect: (key: Keys) => inspect(limiter, key),
     resetKey: (key: Keys) => reset(limiter, key),
     block: (key: Keys, duration: unknown) => block(limiter, key, duration),

@@ -259,8 +259,9 @@ const checkLua = `
     if used and used + cost <= quota.capacity then
       quota.consume(cost)
       local endsAt, bytes, offset = quota.encode(false)
-      if used > 0 and endsAt + quota.keepMs <= expiresAt then
-        redis.call('SETRANGE', key, toText(stateAt - 1 + offset), bytes)
+      local at = stateAt - 1 + offset
+      if endsAt + quota.keepMs <= expiresAt and at + #bytes >= #value then
+        redis.call('SETRANGE', key, toText(at), bytes)
         values[key] = nil
       else
         if offset > 0 then endsAt, bytes = quota.encode(true) end

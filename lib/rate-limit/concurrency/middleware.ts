@@ -1,8 +1,8 @@
 import { Socket } from 'node:net'
 import type { NextFunction, Request, RequestHandler, Response } from 'express'
 import { addHooks } from '../../http/gate'
-import { isDisconnected, prepareRequest } from '../../http/runtime'
-import { resolveOption, sendMessage, toRequestError } from '../answer'
+import { isDisconnected } from '../../http/runtime'
+import { resolveOption, sendMessage, toMiddleware } from '../answer'
 import { keyFromAddress, keyFromGenerator } from '../client-key'
 import { CONCURRENCY_LIMIT, parseConcurrencyOptions } from '../options'
 import { Validator } from '../validations'
@@ -24,8 +24,8 @@ export function concurrencyLimit(options: ConcurrencyLimitOptions): RequestHandl
   const slots = new Slots(CONCURRENCY_LIMIT, settings)
   const validator = new Validator(CONCURRENCY_LIMIT, settings.validate, slots.redis.report)
 
-  /** Resolves with whether the request goes on. If not, it has been answered. */
   async function admit(req: Request, res: Response, next: NextFunction): Promise<boolean> {
+    slots.name.noteUse()
     if (skip && (await skip(req, res))) return true
     const clientKey =
       (keyGenerator && (await keyFromGenerator(req, res, keyGenerator, validator))) ??
@@ -52,14 +52,7 @@ export function concurrencyLimit(options: ConcurrencyLimitOptions): RequestHandl
     return false
   }
 
-  return function middleware(req, res, next) {
-    prepareRequest(req, res)
-    slots.name.noteUse()
-    return admit(req, res, next).then(
-      (passes) => void (passes && next()),
-      (error) => next(toRequestError(CONCURRENCY_LIMIT, error)),
-    )
-  }
+  return toMiddleware(CONCURRENCY_LIMIT, admit)
 }
 
 /**
