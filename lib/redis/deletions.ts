@@ -10,8 +10,6 @@ const MAX_PARALLEL_REPEATS = 1000
 /** How many deletions are remembered for the parts that can clear everything instead, and for those that cannot. */
 const MAX_WITH_FALLBACK = 10_000
 const MAX_WITHOUT_FALLBACK = 100_000
-/** The era of a deletion that Redis has not confirmed. */
-const FAILED = -1
 
 export type EvalScript = <Reply>(script: Script<Reply>, keys: Keys, args?: Argument[]) => Promise<Reply>
 
@@ -31,8 +29,8 @@ interface Entry {
   deleter: Deleter
   keys: Keys
   repeat: Deletion
-  /** The era in which Redis confirmed it. It is due in any other. */
-  era: number
+  /** The era in which it was sent, unless it has failed. It is due in any other. */
+  sentIn: number | undefined
   madeAtMs: number
   running?: Promise<unknown> | undefined
 }
@@ -59,7 +57,7 @@ export class Deletions {
 
   /** Runs a deletion. From then on `repeat` stands for it, in place of any earlier one with this function and first key. */
   run<Result>(deleter: Deleter, keys: Keys, deletion: Deletion<Result>, repeat: Deletion): Promise<Result> {
-    return this.#run(this.#remember(deleter, keys, repeat, this.#era), deletion)
+    return this.#run(this.#remember(deleter, keys, repeat), deletion)
   }
 
   /** Whether one of the calls has to wait for a repeat. */
@@ -105,8 +103,8 @@ export class Deletions {
     if (this.#nextSweepAtMs <= this.#awakeMs) void this.sweep()
   }
 
-  #isDue({ era }: Entry): boolean {
-    return era !== this.#era
+  #isDue({ sentIn }: Entry): boolean {
+    return sentIn !== this.#era
   }
 
   #dueFor({ keys, awaitsDeletions }: PendingCall): Entry[] | undefined {
@@ -124,15 +122,15 @@ export class Deletions {
     const era = this.#era
     const running = deletion(entry.deleter.evalScript, entry.keys).then(
       (result) => {
-        if (entry.era === FAILED) this.#renew(entry)
-        Object.assign(entry, { era, running: undefined })
+        if (entry.sentIn === undefined) this.#renew(entry)
+        Object.assign(entry, { sentIn: era, running: undefined })
         if (this.#isDue(entry)) this.#sweepWithin(0)
         return result
       },
       (error) => {
-        Object.assign(entry, { era: FAILED, running: undefined })
+        Object.assign(entry, { sentIn: undefined, running: undefined })
         // An overflow may have taken it for confirmed.
-        if (!this.#groupOf(entry.deleter).has(entry)) this.#remember(entry.deleter, entry.keys, entry.repeat, FAILED)
+        if (!this.#groupOf(entry.deleter).has(entry)) this.#remember(entry.deleter, entry.keys, entry.repeat, true)
         this.#sweepWithin(RETRY_INTERVAL_MS)
         throw error
       },
@@ -152,11 +150,11 @@ export class Deletions {
     this.#nextSweepAtMs = Math.min(this.#nextSweepAtMs, this.#awakeMs + delayMs)
   }
 
-  #remember(deleter: Deleter, keys: Keys, repeat: Deletion, era: number): Entry {
-    const entry: Entry = { deleter, keys, repeat, era, madeAtMs: this.#awakeMs, running: undefined }
+  #remember(deleter: Deleter, keys: Keys, repeat: Deletion, isDue = false): Entry {
     const replaced = this.#byKey.get(keys[0])?.find((other) => other.repeat === repeat && other.keys[0] === keys[0])
     if (replaced) this.#forget(replaced)
-    if (replaced && this.#isDue(replaced)) entry.era = FAILED
+    const sentIn = isDue || (replaced && this.#isDue(replaced)) ? undefined : this.#era
+    const entry: Entry = { deleter, keys, repeat, sentIn, madeAtMs: this.#awakeMs, running: undefined }
     const group = this.#groupOf(deleter)
     if (group.size >= (deleter.fallback ? MAX_WITH_FALLBACK : MAX_WITHOUT_FALLBACK)) this.#makeRoom(deleter, group)
     group.add(entry)
@@ -168,9 +166,9 @@ export class Deletions {
   #makeRoom(deleter: Deleter, group: Set<Entry>): void {
     const dropped = deleter.fallback ? [...group] : [...group].slice(0, group.size / 10)
     for (const entry of dropped) this.#forget(entry)
-    const era = dropped.some((entry) => this.#isDue(entry)) ? FAILED : this.#era
-    for (const key of deleter.fallback ?? []) this.#remember(deleter, [key], unlinkKey, era)
-    if (era === FAILED && deleter.onOverflow) nextTick(deleter.onOverflow)
+    const isDue = dropped.some((entry) => this.#isDue(entry))
+    for (const key of deleter.fallback ?? []) this.#remember(deleter, [key], unlinkKey, isDue)
+    if (isDue && deleter.onOverflow) nextTick(deleter.onOverflow)
     this.#sweepWithin(0)
   }
 

@@ -190,7 +190,7 @@ export class ScopedClient {
 
   /** Whether the client's one address leads to several shards. The kit cannot list those, as it can a Cluster's. */
   async isShardedBehindAddress(): Promise<boolean> {
-    return !this.#client.isCluster && (await this.#pipeline.shardingOf(this.#current.lane)) !== 'none'
+    return !this.#client.isCluster && (await this.isSharded(this.prefix))
   }
 
   /** A key under the prefix on each master that can hold one. A script that is called with each reaches them all. */
