@@ -28,8 +28,7 @@ main(async () => {
   if (unknown) throw new Error(`No combination is named ${unknown}. There are ${Object.keys(COMBINATIONS).join(', ')}.`)
   await setUp(['Redis', 'Postgres'])
   const checkout = path.join(__dirname, '..')
-  // Each combination gets a copy of these builds, which then run on that combination's peers.
-  for (const commit of [FIRST_RELEASE, RELEASE]) buildCommit(commit)
+  const releases = [FIRST_RELEASE, RELEASE].map(buildCommit)
   const results = []
   for (const [name, { node, server, packages, skipped = [] }] of Object.entries(COMBINATIONS)) {
     if (chosen.length && !chosen.includes(name)) continue
@@ -38,9 +37,12 @@ main(async () => {
     const cwd = path.join(checkout, '.matrix', name)
     for (const entry of COPIED.split(' ')) {
       fs.rmSync(path.join(cwd, entry), { recursive: true, force: true })
-      const filter = (/** @type {string} */ file) => entry === 'build' || path.basename(file) !== 'node_modules'
+      const filter = (/** @type {string} */ file) => !['node_modules', 'commits'].includes(path.basename(file))
       fs.cpSync(path.join(checkout, entry), path.join(cwd, entry), { recursive: true, filter })
     }
+    // In their copies, the releases run on this combination's peers.
+    for (const release of releases)
+      fs.cpSync(release, path.join(cwd, path.relative(checkout, release)), { recursive: true })
     fs.rmSync(path.join(cwd, '.servers'), { force: true })
     fs.symlinkSync(path.join(checkout, '.servers'), path.join(cwd, '.servers'))
     await run(['npm', 'install', '--ignore-scripts', '--legacy-peer-deps', '--save-dev', ...packages], { cwd })

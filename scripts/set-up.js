@@ -1,6 +1,5 @@
 // What `npm start`, `npm test` and the measurements share. It must load before `npm install` has run.
 const { spawn } = require('node:child_process')
-const { createHash } = require('node:crypto')
 const { once } = require('node:events')
 const fs = require('node:fs')
 const path = require('node:path')
@@ -28,15 +27,23 @@ function tool(name) {
   return path.join(checkout, 'node_modules', '.bin', name)
 }
 
+/** Whether each package of a folder's lock file is there, in its version. @param {string} folder */
+function matchesLockFile(folder) {
+  const read = (/** @type {string} */ file) => JSON.parse(fs.readFileSync(path.join(folder, file), 'utf8'))
+  return Object.entries(read('package-lock.json').packages).every(([place, { version, optional }]) => {
+    const manifest = path.join(place, 'package.json')
+    if (!fs.existsSync(path.join(folder, manifest))) return optional
+    return place === '' || read(manifest).version === version
+  })
+}
+
 /** Installs a folder's packages, unless they match its lock file already. */
 async function installPackages(folder = checkout) {
-  const stamp = path.join(folder, 'node_modules', '.lock-digest')
-  const lock = fs.readFileSync(path.join(folder, 'package-lock.json'))
-  const digest = createHash('sha256').update(lock).digest('hex')
-  if (fs.existsSync(stamp) && fs.readFileSync(stamp, 'utf8') === digest) return
+  if (matchesLockFile(folder)) return
+  // `npm ci` first empties node_modules, which a test that ran this command is itself running from.
+  if (process.env.JEST_WORKER_ID) throw new Error('The installed packages do not match package-lock.json. Run: npm ci')
   console.log('Installing packages…')
   await run(['npm', 'ci', '--include=dev', '--ignore-scripts', '--no-audit', '--no-fund'], { cwd: folder })
-  fs.writeFileSync(stamp, digest)
 }
 
 /** @param {string[]} programs What to install if it is missing: 'Redis', 'Postgres', 'wrk'. */
