@@ -1,5 +1,5 @@
 import type { ClientSettings } from '../redis/connect/options'
-import { type commonOptions, ScopedClient } from '../redis/scoped-client'
+import type { commonOptions } from '../redis/scoped-client'
 import type { Settings } from '../shared/validate'
 import { connect } from './connect'
 
@@ -79,5 +79,3 @@ export function hidePassword(message: string, { password }: Options['server']): 
 /** An empty result is most often a wrong prefix. */
 export const describeNothing = (what: string, prefix: string) =>
   `${what} under the prefix ${prefix}. If the app has another, give --prefix`
-
-export const scopeOf = (connection: Connection) => new ScopedClient(connection)

@@ -2,8 +2,9 @@ import { listLimiters, openLimiter, type RecordedLimiter } from '../rate-limit/o
 import type { Policy } from '../rate-limit/policy'
 import type { LimitStatus } from '../rate-limit/types'
 import type { Keys } from '../redis/batch'
+import type { SessionStore } from '../session/store/store'
 import { clean, integer, optional, period } from '../shared/validate'
-import { type Command, type Connection, describeNothing, type Options, open, scopeOf, UsageError } from './command'
+import { type Command, type Connection, describeNothing, type Options, open, UsageError } from './command'
 import { bar, formatCount, formatDuration, formatNumber, formatTimeLeft, table } from './output'
 import { scan } from './scan'
 import { openSessionStore } from './sessions'
@@ -94,25 +95,25 @@ const top: Command = {
     })
 
     const shown = [...heaviest, ...blocked.filter(({ client }) => !heaviest.some((one) => one.client === client))]
+    const sessionStore = openSessionStore(connection)
     const clients = await Promise.all(
-      shown.map(async ({ client, limits }) => ({ client: await hideSessionIds(connection, client), limits })),
+      shown.map(async ({ client, limits }) => ({ client: await hideSessionIds(sessionStore, client), limits })),
     )
     const rows = clients.flatMap(({ client, limits }) => limits.map((limit) => [client, ...statusCells(limit)]))
     const total = `${formatCount(counts.clientCount, 'client')}, ${formatNumber(counts.blockedCount)} blocked`
-    const lines = [...(rows.length ? [...table(['CLIENT', ...STATUS_HEADINGS], rows), ''] : [])]
+    const lines = rows.length ? [...table(['CLIENT', ...STATUS_HEADINGS], rows), ''] : []
     if (rows.length > 0 || gaps.length === 0) lines.push(total)
     return { json: { clients, ...counts, gaps }, lines: [...lines, ...gaps], hasFailed: gaps.length > 0 }
   },
 }
 
 /** An app may limit by session id, alone or as a part of a longer key, such as a whole cookie. */
-async function hideSessionIds(connection: Connection, client: string): Promise<string> {
-  const { records } = openSessionStore(connection)
+async function hideSessionIds({ redis, records }: SessionStore, client: string): Promise<string> {
   // An id may touch other letters, as in `s%3A`, so every stretch of its length is tried too.
   const stretches = Array.from(client.matchAll(new RegExp(`(?=([\\w-]{${ID_LENGTH}}))`, 'g')), ([, id = '']) => id)
   const words = client.split(/%[\dA-F]{2}|[^\w-]/i).filter((word) => word.length >= 16)
   const candidates = [client, ...words, ...stretches]
-  const stored = await scopeOf(connection).mgetText(candidates.map((id) => records.key(id)) as Keys)
+  const stored = await redis.mgetText(candidates.map((id) => records.key(id)) as Keys)
   return candidates.reduce(
     (text, id, index) => (stored[index] === null ? text : text.replaceAll(id, '(a session)')),
     client,

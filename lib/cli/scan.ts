@@ -1,8 +1,9 @@
 import { withDeadline } from '../redis/deadline'
 import { withoutData } from '../redis/errors'
+import { ScopedClient } from '../redis/scoped-client'
 import { describeAddress, keyOnEachShard, masterOf, shardOf } from '../redis/topology'
 import { performance } from '../shared/timers'
-import { type Connection, scopeOf } from './command'
+import type { Connection } from './command'
 import { formatNumber } from './output'
 
 /** How many keys Redis looks at in one step. */
@@ -28,7 +29,7 @@ export async function scan(
   pattern: string,
   visit: (keys: string[], master: Master) => Promise<unknown>,
 ): Promise<string[]> {
-  if (await scopeOf(connection).isShardedBehindAddress())
+  if (await new ScopedClient(connection).isShardedBehindAddress())
     return ["The address leads to several shards, which a scan cannot cover. Give each shard's own address in turn"]
 
   const shards = listShards(connection)
