@@ -1,7 +1,8 @@
+import { randomUUID } from 'node:crypto'
 import type { ScopedClient } from '../redis/scoped-client'
 import { withTimeout } from '../shared/async'
 import { KitError } from '../shared/errors'
-import { clearInterval, performance, setInterval } from '../shared/timers'
+import { clearInterval, setInterval } from '../shared/timers'
 import { LEASE_MS, type PendingCounts, type WriteBehindBatch } from './pending-counts'
 import type { Single, SingleCounts } from './single-counts'
 
@@ -27,14 +28,14 @@ class LeaseTaken extends Error {}
  * Hands the waiting counts to the app's `flush`, and keeps a count that the database refuses from blocking the others.
  *
  * A batch whose `flush` threw may still have been committed, so its counts cannot simply get new ids. But an app that
- * records ids accepts such a batch as soon as its database works. So a batch is split only if it keeps failing just
- * after another count was stored.
+ * records ids accepts such a batch as soon as its database works. So counts get new ids only after failures that no
+ * outage explains: the database stored something else just before and just after each of them.
  */
 export class Flusher {
   /** The id of the last batch whose `flush` ran out of time in this process. */
   #timedOutId: string | undefined
-  /** When the present flush last stored something. */
-  #storedAt = -Infinity
+  /** The key that the present flush last stored. */
+  #storedKey: string | undefined
 
   constructor(
     private readonly redis: ScopedClient,
@@ -46,7 +47,7 @@ export class Flusher {
 
   /** `'busy'` means that another process holds the lease. */
   async storeAll(): Promise<'done' | 'busy'> {
-    this.#storedAt = -Infinity
+    this.#storedKey = undefined
     try {
       // New counts cannot be sealed until those that an interrupted flush left behind are stored.
       await this.#storeSealed()
@@ -73,7 +74,7 @@ export class Flusher {
       const failure = await offer()
       if (!failure) continue
       if (!(await this.#storeAnyOtherCount())) throw this.#flushFailed(String(failure.cause), failure)
-      if (await this.#keepsFailing(offer)) await this.singles.split(batch)
+      if (await this.#findRefusal(offer)) await this.singles.split(batch)
     }
   }
 
@@ -91,10 +92,8 @@ export class Flusher {
     for (;;) {
       const [single] = await this.singles.sample('singles', 1)
       if (!single) return
-      const databaseWorks = performance.now() - this.#storedAt < this.settings.flushTimeout
-      const failure = await this.#keepsFailing(() => this.#offerSingle(single), databaseWorks ? ATTEMPTS : 1)
+      const failure = await this.#findRefusal(() => this.#offerSingle(single))
       if (!failure) continue
-      if (!databaseWorks) throw this.#flushFailed(String(failure.cause), failure)
       await this.singles.reject(single)
       const message = `${this.apiName} could not store the count of ${JSON.stringify(single.key)}. It is kept: see rejected()`
       this.redis.report(new KitError('ERK_COUNT_REJECTED', message, failure))
@@ -110,10 +109,20 @@ export class Flusher {
     }
   }
 
-  /** Resolves with the last failure, unless an attempt succeeds. */
-  async #keepsFailing(offer: () => Promise<Failure | undefined>, attempts = ATTEMPTS): Promise<Failure | undefined> {
-    const failure = await offer()
-    return failure && attempts > 1 ? this.#keepsFailing(offer, attempts - 1) : failure
+  /** Resolves with the last failure, unless an attempt succeeds. Ends the flush if an outage may be the cause. */
+  async #findRefusal(offer: () => Promise<Failure | undefined>): Promise<Failure | undefined> {
+    for (let attempt = 1; ; attempt++) {
+      const failure = await offer()
+      if (!failure) return undefined
+      if (!(await this.#databaseWorks())) throw this.#flushFailed(String(failure.cause), failure)
+      if (attempt === ATTEMPTS) return failure
+    }
+  }
+
+  /** Adds 0 to a key that the database has just accepted. That changes no total, whether or not the app records ids. */
+  async #databaseWorks(): Promise<boolean> {
+    if (this.#storedKey === undefined) return false
+    return !(await this.#offer({ id: randomUUID(), counts: new Map([[this.#storedKey, 0]]) }))
   }
 
   #offerSingle(single: Single): Promise<Failure | undefined> {
@@ -122,7 +131,7 @@ export class Flusher {
   }
 
   /** Calls the app's `flush` under the lease, and then `remove` if it succeeds, however late. A timeout ends the flush. */
-  async #offer({ id, counts }: WriteBehindBatch, remove: () => Promise<unknown>): Promise<Failure | undefined> {
+  async #offer({ id, counts }: WriteBehindBatch, remove?: () => Promise<unknown>): Promise<Failure | undefined> {
     const { redis, pending, settings } = this
     // A process that is stuck for good tries again without the lease. It could otherwise keep the others out by
     // retaking the lease after each timeout.
@@ -137,8 +146,8 @@ export class Flusher {
       } catch (cause) {
         return { cause }
       }
-      this.#storedAt = performance.now()
-      await remove()
+      this.#storedKey = counts.keys().next().value
+      await remove?.()
     }
     const outcome = await withTimeout(store(), settings.flushTimeout, () => 'late' as const).finally(() =>
       clearInterval(renewal),

@@ -1,7 +1,7 @@
 const fc = require('fast-check')
 const { writeBehind } = require('express-redis-kit/counters')
 const { createTables, postgresSink } = require('../../build/recipes/write-behind-postgres')
-const { connect, openPool, repeat, startCluster, startPostgres, times, useRedis } = require('../support')
+const { connect, openPool, repeat, startCluster, startPostgres, times, until, useRedis } = require('../support')
 
 const world = useRedis()
 const FAILED = { code: 'ERK_FLUSH_FAILED' }
@@ -114,24 +114,39 @@ test('an outage that begins with a lost commit rejects nothing, and counts nothi
   expect([db.totals, world.errors, await world.keys('wb1')]).toEqual([{ ...Array(5).fill(10) }, [], []])
 })
 
+test.each([1, 7, 8, 9, 30])('after a lost commit, a second outage of %i calls counts nothing twice', async (length) => {
+  const db = sink(() => 'after')
+  const views = open(db.flush)
+  await views.add('a')
+  await expect(views.flush()).rejects.toMatchObject(FAILED)
+  // The batch fails once more, a later count is stored, and the second outage begins.
+  db.fault = () => db.calls !== 3 && db.calls <= 3 + length && 'before'
+  await views.add('b')
+  await until(() => views.flush().then(() => true))
+  expect([db.totals, world.errors, await world.keys('wb1')]).toEqual([{ a: 1, b: 1 }, [], []])
+})
+
 test('whatever the bad keys and outages, each count is stored once or is kept', async () => {
   const keys = fc.array(fc.constantFrom('a', 'b', 'c', 'd', 'bad1', 'bad2'), { maxLength: 8 })
-  // In a step with an outage, that many calls work. The next loses its answer, and the rest fail.
-  const steps = fc.array(fc.record({ keys, outageAfter: fc.option(fc.nat(12)) }), { maxLength: 6 })
+  // A flush meets several outages. Before each, some calls work. Its first call loses its answer, and the rest fail.
+  const outage = fc
+    .tuple(fc.nat(12), fc.nat(20))
+    .map(([working, failing]) => [...Array(working).fill(false), 'after', ...Array(failing).fill('before')])
+  const steps = fc.array(fc.record({ keys, outages: fc.array(outage, { maxLength: 3 }) }), { maxLength: 6 })
   const property = fc.asyncProperty(steps, async (steps) => {
     await world.redis.flushall()
     const db = sink()
-    const [views, refuses, added] = [open(db.flush), db.fault, {}]
+    const [views, refuses, added, faults] = [open(db.flush), db.fault, {}, []]
     const add = (key) => {
       added[key] = (added[key] ?? 0) + 1
       return views.add(key)
     }
-    for (const { keys, outageAfter } of steps) {
+    for (const { keys, outages } of steps) {
       await Promise.all(keys.map(add))
-      let left = outageAfter ?? Infinity
+      faults.push(...outages.flat())
       db.fault = (counts) => {
-        left--
-        return refuses(counts) || (left < -1 ? 'before' : left < 0 && 'after')
+        const fault = faults.shift()
+        return refuses(counts) || fault
       }
       await views.flush().catch(() => {})
     }
