@@ -3,7 +3,7 @@ const { createCache } = require('express-redis-kit')
 const { installOutbox, invalidateFromPostgres } = require('express-redis-kit/postgres')
 const support = require('../support')
 
-const { connect, openPool, startPgBouncer, startPostgres, startProxy, until, withPgBouncer } = support
+const { connect, openPool, startPgBouncer, startPostgres, startProxy, startRedis, until, withPgBouncer } = support
 const world = support.useRedis()
 const IN_USE = { code: 'ERK_OUTBOX_IN_USE', message: expect.stringContaining('prefix') }
 
@@ -54,6 +54,36 @@ test("the client's keyPrefix and database count, and its address does not", asyn
     await expect(startRelay('app:a:', { redis: await connect(world.server.url, options) })).rejects.toMatchObject(
       IN_USE,
     )
+})
+
+test('a relay for another server with the same prefix is refused', async () => {
+  const redis = await connect((await startRedis()).url)
+  const first = await startRelay('a:')
+  await expect(startRelay('a:', { redis })).rejects.toMatchObject(IN_USE)
+  await first.stop()
+  await startRelay('a:', { redis })
+})
+
+test('one that starts while its own server is down is refused later, and takes no row', async () => {
+  const proxy = await startProxy(await startRedis())
+  const redis = await connect(proxy.url)
+  const first = await startRelay('a:', { listen: false, every: '30s' })
+  proxy.cut()
+  await startRelay('a:', { redis })
+  await pool.query('INSERT INTO products VALUES (1)')
+  proxy.restore()
+  await until(() => world.codes().includes('ERK_OUTBOX_IN_USE'))
+  await first.stop()
+  expect((await pool.query('DELETE FROM erk_outbox')).rowCount).toBe(1)
+})
+
+test('relays share a server that is new, has lost its keys, or is full', async () => {
+  const redis = await connect((await startRedis()).url)
+  await Promise.all([startRelay('a:', { redis }), startRelay('a:', { redis })])
+  await redis.config('SET', 'maxmemory', 1)
+  await redis.flushall()
+  await startRelay('a:', { redis })
+  expect(world.errors).toEqual([])
 })
 
 test('of two that start together, one is refused', async () => {

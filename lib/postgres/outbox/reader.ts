@@ -1,8 +1,7 @@
 import type { Pool, PoolClient } from 'pg'
 import { KitError } from '../../shared/errors'
-import { performance } from '../../shared/timers'
 import { execute, isBehindPooler, select } from '../query'
-import { CLAIM_MS, type Claim, OBJECT_IN_USE } from './claim'
+import type { Claim } from './claim'
 import { GRANT_FIX, OUTBOX, POLICY_FIX, ROWS_ARE_HIDDEN } from './table'
 
 export interface OutboxRow {
@@ -25,7 +24,6 @@ export class OutboxReader {
   readonly #wake: () => void
   readonly #claim: Claim | undefined
   #client: PoolClient | undefined
-  #claimedAt = -Infinity
   /** Whether the reader left LISTEN out because it found a pooler. */
   foundPooler = false
 
@@ -39,10 +37,8 @@ export class OutboxReader {
 
   read(afterId: string, limit: number): Promise<OutboxRow[]> {
     return this.#withClient(async (client) => {
-      if (this.#claim && performance.now() - this.#claimedAt >= CLAIM_MS / 2) {
-        await execute(client, this.#claim.takeSql)
-        this.#claimedAt = performance.now()
-      }
+      // Rows may be read without the claim, so that the cache learns of them during an outage of Redis.
+      await this.#claim?.hold(client)
       const [batch] = await select<{ hidden: boolean; rows: OutboxRow[] }>(client, READ_SQL, [afterId, limit])
       if (batch?.hidden === false) return batch.rows
       throw new Error(`row-level security on ${OUTBOX} can hide rows from the relay. ${POLICY_FIX}`)
@@ -52,13 +48,14 @@ export class OutboxReader {
   /** Deletes by id and not by range, because an unread row with an id in the range may have committed meanwhile. */
   delete(rows: OutboxRow[]): Promise<void> {
     const ids = rows.map(({ id }) => id)
-    return this.#withClient((client) => execute(client, `DELETE FROM ${OUTBOX} WHERE id = ANY($1)`, [ids]))
+    return this.#withClient(async (client) => {
+      const mayDelete = ids.length === 0 || !this.#claim || (await this.#claim.hold(client))
+      if (mayDelete) await execute(client, `DELETE FROM ${OUTBOX} WHERE id = ANY($1)`, [ids])
+    })
   }
 
-  /** Gives up the claim first, so that a relay for another cache can start at once. */
   async close(): Promise<void> {
-    // If that fails, the claim ends with the connection, or expires.
-    if (this.#client && this.#claim) await execute(this.#client, this.#claim.releaseSql).catch(() => {})
+    if (this.#client) await this.#claim?.release(this.#client)
     this.#disconnect()
   }
 
@@ -66,7 +63,7 @@ export class OutboxReader {
   #disconnect(): void {
     this.#client?.release(true)
     this.#client = undefined
-    this.#claimedAt = -Infinity
+    this.#claim?.drop()
   }
 
   async #withClient<Result>(work: (client: PoolClient) => Promise<Result>): Promise<Result> {
@@ -74,7 +71,7 @@ export class OutboxReader {
       return await work(this.#client ?? (await this.#connect()))
     } catch (cause) {
       this.#disconnect()
-      throw toKitError(cause as NodeJS.ErrnoException, this.#claim)
+      throw cause instanceof KitError ? cause : toKitError(cause as NodeJS.ErrnoException)
     }
   }
 
@@ -89,11 +86,7 @@ export class OutboxReader {
   }
 }
 
-function toKitError(cause: NodeJS.ErrnoException, claim: Claim | undefined): KitError {
-  if (claim && cause.code === OBJECT_IN_USE) {
-    const message = `This relay's cache has ${claim.place}, but the outbox serves a cache with another, and each would get only some changes. Give all relays one cache, or stop the other relays first`
-    return new KitError('ERK_OUTBOX_IN_USE', message)
-  }
+function toKitError(cause: NodeJS.ErrnoException): KitError {
   if (cause.code === UNDEFINED_TABLE) {
     return new KitError('ERK_OUTBOX_MISSING', `There is no table ${OUTBOX}. Run installOutbox() first`, { cause })
   }

@@ -1,11 +1,12 @@
 import type { Pool } from 'pg'
 import type { Cache } from '../../cache'
+import { cacheInternals } from '../../cache/store'
 import type { KitError } from '../../shared/errors'
 import { type OnError, report, Warnings } from '../../shared/report'
 import { sleep } from '../../shared/timers'
 import { badOption, boolean, callable, type Duration, delay, optional, parseOptions } from '../../shared/validate'
 import { parsePool } from '../pool'
-import { CLAIM_MS, claimFor } from './claim'
+import { CLAIM_MS, Claim } from './claim'
 import { OutboxReader, type OutboxRow } from './reader'
 
 type Invalidator = Pick<Cache, 'invalidateTags' | 'clear'>
@@ -13,7 +14,7 @@ type Invalidator = Pick<Cache, 'invalidateTags' | 'clear'>
 export interface RelayOptions {
   /** The relay holds one of its connections until it stops. */
   pool: Pool
-  /** From `createCache`. An outbox serves one cache, so a relay for another prefix is refused while this one runs. */
+  /** From `createCache`. An outbox serves one cache, so a relay for another Redis or prefix is refused while this one runs. */
   cache: Invalidator
   /**
    * How often to look at the outbox when no NOTIFY arrives. It is at least every 30 seconds.
@@ -65,7 +66,9 @@ export async function invalidateFromPostgres(options: RelayOptions): Promise<Rel
   // Aborting this ends the sleep between two passes over the outbox.
   let wakeUp = new AbortController()
   let warnings = new Warnings()
-  const outbox = new OutboxReader(pool, listen, claimFor(cache), () => wakeUp.abort())
+  // Nothing tells where the keys are of an object that only has a cache's methods.
+  const redis = cacheInternals.get(cache)?.store.redis
+  const outbox = new OutboxReader(pool, listen, redis && new Claim(redis), () => wakeUp.abort())
   const running = () => !stopped && !pool.ending
 
   /**
