@@ -103,6 +103,11 @@ export class Deletions {
     if (this.#nextSweepAtMs <= this.#awakeMs) void this.sweep()
   }
 
+  forgetAll(): void {
+    this.#byKey.clear()
+    this.#groups.clear()
+  }
+
   #isDue({ sentIn }: Entry): boolean {
     return sentIn !== this.#era
   }

@@ -328,6 +328,8 @@ export class Pipeline implements BreakerContext {
 
   #end(): void {
     this.hasEnded = true
+    // Each socket that closes would have them all repeated, only to fail.
+    this.deletions.forgetAll()
     clearInterval(this.#timer)
     this.parent.off('end', this.#endIfClosed)
     openPipelines.delete(this)
