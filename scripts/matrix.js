@@ -20,7 +20,8 @@ const COMBINATIONS = {
 
 /** These test the checkout and its tools, which no version in the matrix changes. */
 const SKIPPED = ['test/package/', 'test/docs/']
-const COPIED = 'package.json package-lock.json tsconfig.json jest.config.js dist build docs examples scripts test'
+const COPIED =
+  'README.md package.json package-lock.json tsconfig.json jest.config.js dist build docs examples scripts test'
 
 main(async () => {
   const chosen = process.argv.slice(2)

@@ -8,6 +8,9 @@ const REFUSES_WRITES = /\b(MISCONF|NOREPLICAS)\b/
 /** ioredis puts this before whatever error ends a command's last Cluster redirect. */
 const REDIRECTS_USED_UP = /^Too many Cluster redirections\. Last error: (\w+): (.*)/s
 
+/** Redis 6.2 puts this before the error of a script's command, and a line break after it. */
+const SCRIPT_POSITION = /^(ERR )?(@user_script|=\[C\]): -?\d+: -?/
+
 /** A script gets this error for a key that an earlier call in its batch deleted, if the key's slot is moving. */
 export const KEY_LEFT_SLOT = /non local key/
 
@@ -87,5 +90,5 @@ export function closedError(): KitError {
 /** Copies an error without the keys and arguments that Redis may quote in its message. */
 export function withoutData({ name, message, code }: NodeJS.ErrnoException): Error {
   const safe = message.replace(/(, with args beginning with| \(context=).*/s, '').replace(/'[^']*' key/, 'key')
-  return Object.assign(new Error(safe || code), { name, code })
+  return Object.assign(new Error(safe.replace(SCRIPT_POSITION, '').trimEnd() || code), { name, code })
 }

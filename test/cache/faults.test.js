@@ -1,4 +1,15 @@
-const { cacheKeys, repeat, slowLoader, startProxy, times, until, useSites, waiting } = require('../support')
+const {
+  acceptWrites,
+  cacheKeys,
+  refuseWrites,
+  repeat,
+  slowLoader,
+  startProxy,
+  times,
+  until,
+  useSites,
+  waiting,
+} = require('../support')
 
 const world = useSites()
 
@@ -178,13 +189,13 @@ describe('when Redis is out of memory', () => {
 test('hits go on while Redis refuses writes', async () => {
   const cache = await world.open()
   await times(20, (key) => cache.getOrLoad(key, () => 'stored'))
-  await world.redis.config('SET', 'min-replicas-to-write', 1)
+  await refuseWrites(world.redis)
   try {
     expect(await repeat(21, (key) => cache.getOrLoad(key, () => 'loaded'))).toEqual([
       ...Array(20).fill('stored'),
       'loaded',
     ])
   } finally {
-    await world.redis.config('SET', 'min-replicas-to-write', 0)
+    await acceptWrites(world.redis)
   }
 })

@@ -53,7 +53,7 @@ test.each(['docs/operations.md', 'README.md'])('the commands in %s print what it
   let isDemoted = false
   for (const { 1: words, 2: shown, index } of steps) {
     if (!isDemoted && manual.slice(0, index).includes('### Redis failed over')) {
-      const master = await startRedis({ args: ['--repl-diskless-sync-delay', '3600'] })
+      const master = await startRedis({ args: ['--repl-diskless-sync', 'yes', '--repl-diskless-sync-delay', '3600'] })
       isDemoted = await plainClient(url).replicaof(master.host, master.port)
     }
     for (const id of [7, 8]) await request(shop).get(`/products/${id}`).expect(200)

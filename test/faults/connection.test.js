@@ -1,8 +1,6 @@
 // Faults of the connection that are neither silence nor a dead server.
 const { randomUUID } = require('node:crypto')
 const { subscribe } = require('node:diagnostics_channel')
-const fs = require('node:fs')
-const path = require('node:path')
 const request = require('supertest')
 const kit = require('express-redis-kit')
 const { version } = require('ioredis/package.json')
@@ -43,17 +41,10 @@ const REFUSALS = {
     begin: (admin) => admin.config('SET', 'min-replicas-to-write', '1'),
     end: (admin) => admin.config('SET', 'min-replicas-to-write', '0'),
   },
-  MISCONF: {
-    // A snapshot cannot replace a folder.
-    async begin(admin) {
-      fs.mkdirSync(path.join((await admin.config('GET', 'dir'))[1], 'dump.rdb'))
-      await admin.config('SET', 'save', '3600 1')
-      await admin.bgsave()
-      await until(async () => /bgsave_status:err/.test(await admin.info('persistence')))
-    },
-    end: (admin) => admin.config('SET', 'save', ''),
-  },
+  MISCONF: { begin: support.refuseWrites, end: support.acceptWrites },
 }
+
+if (!support.scriptsMeetNoReplicas) delete REFUSALS.NOREPLICAS
 
 test.each(Object.keys(REFUSALS))('under %s reads work, events tell of it, and all recovers', async (refusal) => {
   const server = await startRedis()

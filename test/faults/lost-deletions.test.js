@@ -74,7 +74,7 @@ test('a planned Sentinel failover under a stream of logouts and invalidations un
 
 describe.each([
   ['is unreachable', ({ proxy }) => proxy.cut(), ({ proxy }) => proxy.restore()],
-  ['refuses writes', ...[1, 0].map((count) => (world) => world.admin.config('SET', 'min-replicas-to-write', count))],
+  ['refuses writes', ({ admin }) => support.refuseWrites(admin), ({ admin }) => support.acceptWrites(admin)],
 ])('while Redis %s', (_, breakIt, mendIt) => {
   let world
   beforeEach(async () => {

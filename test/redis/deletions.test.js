@@ -1,19 +1,23 @@
 // What a process deleted stays deleted, although a failover or an outage comes between.
+const { once } = require('node:events')
 const slotOf = require('cluster-key-slot')
 const { createCache } = require('express-redis-kit')
 const { Deletions, unlinkKey } = require('../../dist/redis/deletions')
+const { Pipeline } = require('../../dist/redis/pipeline')
 const { ScopedClient } = require('../../dist/redis/scoped-client')
 const {
+  acceptWrites,
   connect,
   countCommands,
   ownerOf,
   plainClient,
+  refuseWrites,
   startCluster,
   startProxy,
   startRedis,
   times,
+  until,
 } = require('../support')
-const { until } = require('../support')
 
 const linkTo = (redis) => new ScopedClient({ redis, prefix: 'erk:', timeout: 2000, onError() {} })
 const read = async (link, key) => (await link.mgetText([key]))[0]
@@ -80,11 +84,11 @@ describe('on one server', () => {
   })
 
   test('while Redis refuses writes, only the key with a failed deletion cannot be read', async () => {
-    await admin.config('SET', 'min-replicas-to-write', '1')
-    await expect(link.unlink('a')).rejects.toThrow('NOREPLICAS')
-    await expect(read(link, 'a')).rejects.toThrow('NOREPLICAS')
+    await refuseWrites(admin)
+    await expect(link.unlink('a')).rejects.toThrow('MISCONF')
+    await expect(read(link, 'a')).rejects.toThrow('MISCONF')
     expect(await read(link, 'b')).toBe('other')
-    await admin.config('SET', 'min-replicas-to-write', '0')
+    await acceptWrites(admin)
     expect(await read(link, 'a')).toBeNull()
   })
 
@@ -95,13 +99,22 @@ describe('on one server', () => {
     const redis = await open(proxy.url)
     const own = linkTo(redis)
     await Promise.all([read(own, 'a'), redis.ping()])
-    await admin.config('SET', 'min-replicas-to-write', '1')
-    await expect(own.unlink('a')).rejects.toThrow('NOREPLICAS')
-    await admin.config('SET', 'min-replicas-to-write', '0')
+    await refuseWrites(admin)
+    await expect(own.unlink('a')).rejects.toThrow('MISCONF')
+    await acceptWrites(admin)
     await redis.quit()
     await expect(own.unlink('b')).rejects.toMatchObject({ code: 'ERK_REDIS_CLOSED' })
     await until(async () => !(await admin.exists('a')))
     expect(await admin.get('b')).toBe('other')
+  })
+
+  test('closing a client repeats no deletion that Redis has confirmed', async () => {
+    const redis = await connect(proxy.url)
+    const deletion = jest.fn(unlinkKey)
+    await linkTo(redis).runDeletion(['a'], deletion)
+    const { client } = Pipeline.of(redis).main
+    await Promise.all([once(client, 'end'), redis.quit()])
+    expect(deletion).toHaveBeenCalledTimes(1)
   })
 
   test('more failed deletions than are remembered end in the deletion of the fallback', async () => {

@@ -4,6 +4,7 @@ const {
   connect,
   countCommands,
   plainClient,
+  scriptsMeetNoReplicas,
   startCluster,
   startProxy,
   startRedis,
@@ -29,18 +30,23 @@ test('a healthy Redis is up at the first call, and a probe costs one write that 
   expect(await admin.pttl('erk:health:0')).toBeGreaterThan(0)
 })
 
-test.each([
-  ['OOM', ['CONFIG', 'SET', 'maxmemory', '1'], ['CONFIG', 'SET', 'maxmemory', '0']],
-  ['NOREPLICAS', ['CONFIG', 'SET', 'min-replicas-to-write', '1'], ['CONFIG', 'SET', 'min-replicas-to-write', '0']],
-  ['READONLY', ['REPLICAOF', '127.0.0.1', 'nowhere'], ['REPLICAOF', 'NO', 'ONE']],
-])('a Redis that answers %s is degraded, for as long as it does', async (refusal, begin, end) => {
+test.each(
+  [
+    ['OOM', ['CONFIG', 'SET', 'maxmemory', '1'], ['CONFIG', 'SET', 'maxmemory', '0']],
+    ['NOREPLICAS', ['CONFIG', 'SET', 'min-replicas-to-write', '1'], ['CONFIG', 'SET', 'min-replicas-to-write', '0']],
+    ['READONLY', ['REPLICAOF', '127.0.0.1', 'nowhere'], ['REPLICAOF', 'NO', 'ONE']],
+  ].filter(([refusal]) => refusal !== 'NOREPLICAS' || scriptsMeetNoReplicas),
+)('a Redis that answers %s is degraded, for as long as it does', async (refusal, begin, end) => {
   const server = await startRedis()
   const nowhere = await startProxy(server)
   nowhere.cut()
   const [redis, admin] = [await connect(server.url), plainClient(server.url)]
   await admin.call(...begin.map((word) => (word === 'nowhere' ? nowhere.port : word)))
   for (let probe = 0; probe < 20; probe++)
-    expect(await health(redis, patient)).toEqual({ status: 'degraded', reason: expect.stringMatching(refusal) })
+    expect(await health(redis, patient)).toEqual({
+      status: 'degraded',
+      reason: expect.stringMatching(`^Redis refuses writes: ${refusal} .*$`),
+    })
   await admin.call(...end)
   expect(await health(redis, patient)).toEqual({ status: 'up' })
 })

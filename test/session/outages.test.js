@@ -127,7 +127,7 @@ test('logouts that the old master acknowledged during a planned failover hold on
 })
 
 describe('while Redis refuses writes', () => {
-  afterEach(() => world.redis.config('SET', 'min-replicas-to-write', 0))
+  afterEach(() => support.acceptWrites(world.redis))
 
   test('reads work, on an instance that knows the session or not, also beside a logout that was refused', async () => {
     const [app, fresh] = [await start(), await start({ indexes: { ...indexes, user: ({ userId }) => userId } })]
@@ -136,7 +136,7 @@ describe('while Redis refuses writes', () => {
       await new Browser(app).write({ userId: 2, tenant: 'b' }),
     ]
     await world.redis.del(await world.keys('sv1'))
-    await world.redis.config('SET', 'min-replicas-to-write', 1)
+    await support.refuseWrites(world.redis)
     await expect(app.sessions.logoutBy('tenant', 'b')).rejects.toMatchObject({ code: 'ERK_REDIS_REFUSED' })
 
     expect([await browser.read(), await browser.read({ app: fresh }), await browser.read()]).toEqual([
@@ -147,7 +147,7 @@ describe('while Redis refuses writes', () => {
     expect(await app.sessions.list(1)).toHaveLength(1)
     expect((await browser.visit((req) => Object.assign(req.session, { a: 1 }))).status).toBe(503)
     expect((await ended.visit()).status).toBe(503)
-    await world.redis.config('SET', 'min-replicas-to-write', 0)
+    await support.acceptWrites(world.redis)
     expect(await ended.read()).toEqual({})
   })
 })

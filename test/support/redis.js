@@ -1,7 +1,11 @@
+const { execFileSync } = require('node:child_process')
 const { randomUUID } = require('node:crypto')
+const fs = require('node:fs')
+const path = require('node:path')
 const { Redis } = require('ioredis')
 const main = require('express-redis-kit')
 const testing = require('express-redis-kit/testing')
+const { find } = require('../../scripts/binaries')
 const { freePort, startRedis } = require('../../scripts/servers')
 const { atEnd } = require('./cleanup')
 const { until } = require('./waiting')
@@ -39,6 +43,21 @@ async function countCommands(redis, work) {
   const counts = [...lines].filter(([, name]) => !name.startsWith('config'))
   return Object.fromEntries(counts.map(([, name, calls]) => [name, Number(calls)]))
 }
+
+/** Makes Redis answer MISCONF to every write, until `acceptWrites`. A snapshot cannot replace a folder. */
+async function refuseWrites(admin) {
+  fs.mkdirSync(path.join((await admin.config('GET', 'dir'))[1], 'dump.rdb'), { recursive: true })
+  await admin.config('SET', 'save', '3600 1')
+  await admin.bgsave()
+  await until(async () => /bgsave_in_progress:0.*bgsave_status:err/s.test(await admin.info('persistence')))
+}
+
+const acceptWrites = (admin) => admin.config('SET', 'save', '')
+
+/** Redis 6.2 does not hold scripts to `min-replicas-to-write`, so there the kit's writes never meet NOREPLICAS. */
+const scriptsMeetNoReplicas = !/v=6\./.test(
+  `${execFileSync(process.env.REDIS_SERVER ?? find('redis-server'), ['--version'])}`,
+)
 
 /** Masters with `replicas` replicas each. `args` gives more settings for a port. Connect with `connect(cluster.place)`. */
 async function startCluster({
@@ -111,4 +130,16 @@ async function ownerOf(slot, nodes) {
   return nodes.find((node) => node.port === port)
 }
 
-module.exports = { connect, countCommands, moveSlot, ownerOf, plainClient, startCluster, startRedis, startTestRedis }
+module.exports = {
+  acceptWrites,
+  connect,
+  countCommands,
+  moveSlot,
+  ownerOf,
+  plainClient,
+  refuseWrites,
+  scriptsMeetNoReplicas,
+  startCluster,
+  startRedis,
+  startTestRedis,
+}
