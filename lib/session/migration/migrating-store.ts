@@ -3,8 +3,8 @@ import type { StoreSettings } from '../options'
 import { type Group, groupsOf, withoutEntries } from '../store/groups'
 import type { CheckMode } from '../store/indexes'
 import { subjectsOf } from '../store/logouts'
-import type { Listing } from '../store/reader'
-import type { Content, Device, EndOptions, Header, Loaded, ParsedLine, Stored, Swap } from '../store/records'
+import type { Known } from '../store/reader'
+import type { Content, Device, EndOptions, Header, Loaded, Stored, Swap } from '../store/records'
 import { type Draft, SessionStore } from '../store/store'
 import { MAX_COOKIE_AGE_MS, slackOf } from '../store/timeouts'
 import type { SessionInfo } from '../types'
@@ -46,8 +46,8 @@ class MigratingStore extends SessionStore {
     if (source.isOpaque) this.markMs = Math.max(this.markMs, MAX_COOKIE_AGE_MS)
   }
 
-  override async read(id: string, slides: boolean, likely?: ParsedLine): Promise<Loaded | undefined> {
-    const record = await super.read(id, slides, likely)
+  override async read(id: string, slides: boolean, known?: Known): Promise<Loaded | undefined> {
+    const record = await super.read(id, slides, known)
     if (record) return record
     const [old] = await this.source.get([id])
     const { session, error } = old ? this.#mover.convert(old) : {}
@@ -133,8 +133,8 @@ class MigratingStore extends SessionStore {
     return this.#oldStoreFirst(this.#deleteOriginal(id), () => super.end(id, known, options))
   }
 
-  protected override async validate(id: string, found: Loaded, slides: boolean, listing?: Listing) {
-    return isUnmoved(found) ? found : super.validate(id, found, slides, listing)
+  protected override async validate(id: string, found: Loaded, slides: boolean) {
+    return isUnmoved(found) ? found : super.validate(id, found, slides)
   }
 
   async #oldStoreFirst<Result>(inOldStore: Promise<unknown>, inRedis: () => Promise<Result>): Promise<Result> {

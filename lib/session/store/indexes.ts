@@ -51,9 +51,10 @@ const setup = `
       local ttl = tonumber(ARGV[3])
       if ARGV[2] ~= '0' then ttl = math.max(0, math.min(ttl, tonumber(ARGV[2]) - now())) end
       ARGV.endsAt, ARGV.keyTtl, ARGV.times = ARGV[2], ttl + GRACE_MS, string.format(',%.0f,%.0f,', now(), now() + ttl)
+      ARGV.keyTtlText = int(ARGV.keyTtl)
     end
     local isNew = call('HSET', key, ARGV[1], createdAt .. ARGV.times .. detail)
-    if redis.call('PTTL', key) < ARGV.keyTtl then call('PEXPIRE', key, int(ARGV.keyTtl)) end
+    if redis.call('PTTL', key) < ARGV.keyTtl then call('PEXPIRE', key, ARGV.keyTtlText) end
     return isNew
   end`
 
@@ -176,7 +177,7 @@ export class Indexes {
     const entries = this.entriesOf(header, before)
     const adds = entries.map(({ key, field }) => {
       const detail = field === handle ? client : `${handle}\n${user}`
-      return this.redis.evalScript(addScript, [key], [field, ...lifetimeOf(header, ttlMs), detail])
+      return this.redis.evalScript(addScript, [key], [field, endOf(header), ttlOf(header, ttlMs), detail])
     })
     const areNew = await Promise.all(adds)
     return entries.filter((_, index) => areNew[index])
@@ -184,14 +185,15 @@ export class Indexes {
 
   /** Resolves with whether all the header's entries are there. */
   check(header: Header, mode: CheckMode): Promise<boolean> {
-    const [endsAt, ttl] = lifetimeOf(header)
-    const check = ({ key, field }: Entry, own: CheckMode) =>
-      this.redis.evalScript(checkScript, [key], [field, endsAt, ttl, own])
-    if (header.device && !header.indexed) return check(this.entryOf(header.device), mode).then(Boolean)
+    if (header.device && !header.indexed) return this.#check(this.entryOf(header.device), header, mode).then(Boolean)
     const checks = this.entriesOf(header).map((entry, index) =>
-      check(entry, index && mode === 'share' ? 'slide' : mode),
+      this.#check(entry, header, index && mode === 'share' ? 'slide' : mode),
     )
     return Promise.all(checks).then((found) => found.every(Boolean))
+  }
+
+  #check({ key, field }: Entry, header: Header, mode: CheckMode): Promise<1 | null> {
+    return this.redis.evalScript(checkScript, [key], [field, endOf(header), ttlOf(header), mode])
   }
 
   async remove(
@@ -232,12 +234,13 @@ export class Indexes {
   }
 }
 
-function lifetimeOf(
-  { createdAt, timeouts: { idle, absolute } }: Header,
-  ttlMs?: number,
-): [endsAt: number, ttl: number] {
-  const ttl = Math.min(ttlMs ?? idle + slackOf(idle), absolute || Number.POSITIVE_INFINITY)
-  return [createdAt && absolute ? createdAt + absolute : 0, ttl]
+/** When the session ends at the latest, or 0. */
+function endOf({ createdAt, timeouts: { absolute } }: Header): number {
+  return createdAt && absolute ? createdAt + absolute : 0
+}
+
+function ttlOf({ timeouts: { idle, absolute } }: Header, ttlMs = idle + slackOf(idle)): number {
+  return absolute ? Math.min(ttlMs, absolute) : ttlMs
 }
 
 function parseMember(field: string, entry: string, now: number): Member {

@@ -18,7 +18,7 @@ const MAX_KNOWN_SESSIONS = 50_000
 const REVOKED_RECORD_TTL_MS = 10_000
 
 /** A session that this process has checked. It never makes one valid: Redis is asked on every read. */
-interface Known extends ParsedLine {
+export interface Known extends ParsedLine {
   /** The record, and for a listed session its version. */
   keys: [string] | [string, string]
   version: Version | undefined
@@ -27,9 +27,6 @@ interface Known extends ParsedLine {
   checkedAt: number
   dueAt: number
 }
-
-/** What the indexes say of a session. */
-export type Listing = Promise<{ isListed: boolean; version: Version | undefined; checkedAt: number }>
 
 /** Loads sessions. One is valid if its record exists, and every index that its header names lists it. */
 export class SessionReader {
@@ -60,18 +57,20 @@ export class SessionReader {
   /** Resolves with the session if it is valid, or with the marker of an old id. Until a slide is due, that is one MGET. */
   @traced('session.load', (found) => (found ? 'found' : 'missing'))
   load(id: string, slides: boolean): Promise<Loaded | undefined> {
-    const known = this.#known.get(id)
-    if (!known || performance.now() >= known.dueAt || (slides && !known.hasSlid)) return this.#check(id, slides, known)
-    return this.redis.mgetText(known.keys).then(([record, version]) => {
-      const isListed = !known.version || this.versions.holds(known.version, version)
-      const loaded = isListed && record && parseAs(record, known)
-      return loaded || this.#check(id, slides, known)
+    const known = this.#known.peek(id)
+    if (!known) return this.#check(id, slides)
+    const now = performance.now()
+    if (now >= known.dueAt || (slides && !known.hasSlid)) return this.#checkAgain(id, slides, known, now)
+    return this.redis.mgetText(known.keys).then((values) => {
+      const isListed = !known.version || this.versions.holds(known.version, values[1])
+      const loaded = isListed && values[0] && parseAs(values[0], known)
+      return loaded || this.#checkAgain(id, slides, known, performance.now())
     })
   }
 
-  /** Resolves with what is stored, even if it has been revoked. `likely` spares parsing a header that is known. */
-  read(id: string, slides: boolean, likely?: ParsedLine): Promise<Loaded | undefined> {
-    return this.records.read(id, slides, likely)
+  /** Resolves with what is stored, even if it has been revoked. `known` spares making the key and parsing the header. */
+  read(id: string, slides: boolean, known?: Known): Promise<Loaded | undefined> {
+    return this.records.read(id, slides, known, known?.keys[0])
   }
 
   /** Whether every index that the header names still lists the session. */
@@ -79,11 +78,12 @@ export class SessionReader {
     return this.indexes.check(header, mode)
   }
 
-  /** Checks a record against the indexes. `listing` is a check of them that is under way already. */
-  protected async validate(id: string, found: Loaded, slides: boolean, listing?: Listing): Promise<Loaded | undefined> {
+  /** Checks a record against the indexes. */
+  protected async validate(id: string, found: Loaded, slides: boolean): Promise<Loaded | undefined> {
     const { header } = found
     if (header.marker) return this.#validateMarker(id, found)
-    const { isListed, version, checkedAt } = await (listing ?? this.checkListing(header, slides))
+    const checkedAt = performance.now()
+    const { isListed, version } = await this.checkListing(header, slides)
     if (!isListed) {
       // Another request may have moved the session to other entries since it was read.
       const again = await this.records.read(id, false)
@@ -92,38 +92,28 @@ export class SessionReader {
       if (again) this.records.expire(id, again.revision, ttlMs).catch(() => {})
       return undefined
     }
-    const user = header.left ? userOf(header) : tryFindUser(this.settings.userId, found.data)
-    void this.notes.share(Boolean(user ?? header.device?.user))
-    const groups = groupsOf(this.settings.indexes, user, found.data)
-    if (!groups.every((group) => isInGroup(header, group))) return this.#adopt(id, found, user, groups)
-    this.remember(id, found, version, slides, checkedAt)
-    return found
+    const adopting = this.#adoptIfUnlisted(id, found)
+    if (!adopting) this.remember(id, found, version, slides, checkedAt)
+    return adopting ?? found
   }
 
-  protected async checkListing(
-    header: Header,
-    slides: boolean,
-    slot = header.device && slotOf(header.device),
-  ): Listing {
-    const checkedAt = performance.now()
-    if (slot === undefined) return { isListed: true, version: undefined, checkedAt }
+  /** The version is read first, so that it vouches for the entries that are then found. */
+  protected async checkListing(header: Header, slides: boolean) {
+    if (!header.device) return { isListed: true, version: undefined }
+    const slot = slotOf(header.device)
     const version = this.versions.lastRead(slot) ?? (await this.versions.read(slot))
-    return { isListed: await this.indexes.check(header, slides ? 'slide' : 'read'), version, checkedAt }
+    return { isListed: await this.indexes.check(header, slides ? 'slide' : 'read'), version }
   }
 
   protected remember(
     id: string,
-    from: Stored | Known,
+    from: Stored,
     version: Version | undefined,
     hasSlid: boolean,
     checkedAt: number,
   ): void {
     const { header } = from
     const dueAt = checkedAt + slackOf(header.timeouts.idle)
-    if ('keys' in from) {
-      Object.assign(from, { version, hasSlid, checkedAt, dueAt })
-      return
-    }
     // In V8 a substring keeps its whole parent string alive, so this is a copy and not a slice of the record.
     const line = Buffer.from(from.line).toString()
     const key = this.records.key(id)
@@ -132,24 +122,33 @@ export class SessionReader {
     this.#known.set(id, { line, header, keys, version, hasSlid, checkedAt, dueAt }, { size: 1 + (line.length >> 8) })
   }
 
-  async #check(id: string, slides: boolean, known: Known | undefined): Promise<Loaded | undefined> {
-    // The entries that the session had last time are checked in the same round trip, unless it may have expired since.
-    if (!known || performance.now() >= known.checkedAt + known.header.timeouts.idle) {
-      const found = await this.read(id, slides)
+  async #check(id: string, slides: boolean): Promise<Loaded | undefined> {
+    this.#known.delete(id)
+    const found = await this.read(id, slides)
+    return found && this.validate(id, found, slides)
+  }
+
+  /** Reads a record, and in the same round trip checks the entries that it had last time. */
+  async #checkAgain(id: string, slides: boolean, known: Known, now: number): Promise<Loaded | undefined> {
+    const { header } = known
+    // The entries of a session that may have expired must not slide.
+    if (now >= known.checkedAt + header.timeouts.idle) return this.#check(id, slides)
+    const slot = known.version?.slot
+    const version = slot === undefined ? undefined : (this.versions.lastRead(slot) ?? (await this.versions.read(slot)))
+    const checking = this.indexes.check(header, slides ? 'slide' : 'read')
+    const [found, isListed] = await Promise.all([this.read(id, slides, known), checking])
+    if (!isListed || found?.line !== known.line) {
+      this.#known.delete(id)
+      if (!found && isListed && header.device) void this.indexes.discardUnshared(header.device)
       return found && this.validate(id, found, slides)
     }
-    const listing = this.checkListing(known.header, slides, known.version?.slot)
-    const [found, { isListed, version, checkedAt }] = await Promise.all([this.read(id, slides, known), listing])
-    const isAsKnown = found?.line === known.line
-    // Without the app's indexes, a signed-in session belongs to no group that its header could lack.
-    if (isAsKnown && isListed && !this.settings.indexes && known.header.device?.user) {
-      void this.notes.share(true)
-      this.remember(id, known, version, slides, checkedAt)
-      return found
-    }
-    this.#known.delete(id)
-    if (!found && isListed && known.header.device) void this.indexes.discardUnshared(known.header.device)
-    return found && this.validate(id, found, slides, isAsKnown ? listing : undefined)
+    const adopting = this.#adoptIfUnlisted(id, found)
+    if (adopting) return adopting
+    known.version = version
+    known.hasSlid = slides
+    known.checkedAt = now
+    known.dueAt = now + slackOf(header.timeouts.idle)
+    return found
   }
 
   /** The marker of a sign-in ends with that sign-in. */
@@ -159,9 +158,19 @@ export class SessionReader {
     return successor && !(await this.indexes.check({ ...found.header, device: successor }, 'read')) ? undefined : marker
   }
 
+  /** Returns undefined if the session is in every index that its data calls for. */
+  #adoptIfUnlisted(id: string, found: Loaded): Promise<Loaded | undefined> | undefined {
+    const { header, data } = found
+    const user = header.left ? userOf(header) : tryFindUser(this.settings.userId, data)
+    void this.notes.share(Boolean(user ?? header.device?.user))
+    const groups = groupsOf(this.settings.indexes, user, data)
+    return groups.every((group) => isInGroup(header, group)) ? undefined : this.#adopt(id, found, user, groups)
+  }
+
   /** Lists a session that was stored before the app had its present `userId` or `indexes`, unless a logout has come since. */
   async #adopt(id: string, found: Loaded, user: string | undefined, groups: Group[]): Promise<Loaded | undefined> {
     const before = found.header
+    this.#known.delete(id)
     // A session that is listed under another user stays so until its next write, and each read asks for the marks.
     const isRelisted = user !== undefined && !before.device?.user
     const header = joinGroups(isRelisted ? withoutEntries(before) : before, groups)

@@ -195,10 +195,10 @@ export class Records {
     return this.redis.key('s1', id)
   }
 
-  read(id: string, slides: boolean, likely?: ParsedLine): Promise<Loaded | undefined> {
+  read(id: string, slides: boolean, likely?: ParsedLine, key = this.key(id)): Promise<Loaded | undefined> {
     const { idle, absolute } = this.appTimeouts
     return this.redis
-      .evalScript(readScript, [this.key(id)], [idle, absolute, slides ? 1 : 0])
+      .evalScript(readScript, [key], [idle, absolute, slides ? 1 : 0])
       .then((record) => (record && likely && parseAs(record, likely)) || this.#parse(id, record))
   }
 

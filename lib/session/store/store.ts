@@ -64,7 +64,7 @@ export class SessionStore extends SessionReader {
     const stored = result.stored as Stored
     // A version vouches for the entries that were added after it had been read. Any others have to be checked.
     const listing =
-      version && !draft.header.device ? { isListed: true, version } : await this.checkListing(header, false, slot)
+      version && !draft.header.device ? { isListed: true, version } : await this.checkListing(header, false)
     if (listing.isListed) this.remember(id, stored, listing.version, true, checkedAt)
     return stored
   }
