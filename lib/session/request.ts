@@ -68,7 +68,9 @@ export class RequestSession implements Hooks, SessionHolder {
   #hasRegenerated = false
   /** Whether the presented id is known to have been replaced, so that the browser has been sent a newer cookie. */
   #isOutdated: boolean
-  #cookie: 'due' | 'sent' | undefined
+  #wantsCookie = false
+  #hasSentCookie = false
+  readonly #gate: Gate | undefined
   #lastReportedError: unknown
 
   /** `loaded` is what the presented id holds. A request that is `'detached'`, or that goes on in an `'outage'`, saves nothing. */
@@ -93,7 +95,7 @@ export class RequestSession implements Hooks, SessionHolder {
     else this.#attach(context.generateId(req), undefined)
     ;(req as RequestWithSession)[SESSION] = this
     Object.defineProperty(req, 'sessionID', SESSION_ID)
-    if (this.#canTellClient) addHooks(res, this)
+    if (this.#canTellClient) this.#gate = addHooks(res, this)
   }
 
   get id(): string {
@@ -178,37 +180,40 @@ export class RequestSession implements Hooks, SessionHolder {
     return this.context.watchers.add(this.#tracked, () => this.#canTellClient && !this.visit.res.destroyed, onEnd)
   }
 
-  /** Most requests only read their session. */
+  /** Most requests only read their session, so their head has nothing to wait for. */
   letsPass(): boolean {
-    const { context, visit } = this
     const tracked = this.#tracked
     if (this.#operations || this.req.session !== (tracked.changes.session as unknown) || !tracked.isUntouched)
       return false
-    if (tracked.stored ? isCookieDue(context, visit, tracked) : context.settings.saveUninitialized) return false
-    this.#canTellClient = false
+    if (!tracked.stored && this.context.settings.saveUninitialized) return false
+    const isDue = this.#isCookieDue
+    if (isDue && !isCurrent(tracked.seenIn)) return false
+    this.#wantsCookie = isDue
+    this.onHead(this.#gate as Gate)
     return true
   }
 
   /** Saves the session before the response starts, so that the browser's next request finds the changes. */
   beforeHead({ status }: Gate): Wait {
-    const saving = this.#saveAll()
-    const wait = saving ? saving.then(() => this.#finish(status)) : this.#finish(status)
-    return wait?.catch(rethrowWithStatus)
+    const afterSave = () => after(this.#decideOnCookie(), () => this.#refuseLostChanges(status))
+    return after(this.#saveAll(), afterSave)?.catch(rethrowWithStatus)
   }
 
   onHead(gate: Gate): void {
     this.#canTellClient = false
     // Even a failed response must tell the client of an id that an earlier save has given the session.
-    const isDue = this.#cookie || (gate.failed && this.#tracked.hasClaimedId && this.visit.usesCookie)
+    const isDue = this.#tracked.hasClaimedId
+      ? this.#wantsCookie || (gate.failed && this.visit.usesCookie)
+      : this.#wantsCookie && !this.#isOutdated
     if (!isDue || !this.#isLive || !sendCookie(this.context, this.visit, this.#tracked)) return
-    this.#cookie = 'sent'
+    this.#hasSentCookie = true
     makePrivate(gate.res)
     gate.watchHeaders()
   }
 
   /** Earlier middleware may still say how to cache the response. */
   onHeader(name: string, { res }: Gate): void {
-    if (this.#cookie === 'sent' && /control$|^x-accel-expires$/.test(name)) makePrivate(res)
+    if (this.#hasSentCookie && /control$|^x-accel-expires$/.test(name)) makePrivate(res)
   }
 
   /** Saves what changed while the response was streaming. It is too late for an error status, so errors are reported. */
@@ -229,6 +234,10 @@ export class RequestSession implements Hooks, SessionHolder {
   get #isLive(): boolean {
     const { stored, ended } = this.#tracked
     return Boolean(this.req.session && stored && !ended && !stored.header.marker)
+  }
+
+  get #isCookieDue(): boolean {
+    return this.#isLive && !this.#tracked.isReadOnly && isCookieDue(this.context, this.visit, this.#tracked)
   }
 
   #attach(id: string, loaded: Loaded | undefined): void {
@@ -263,55 +272,47 @@ export class RequestSession implements Hooks, SessionHolder {
   }
 
   /**
-   * Decides on the cookie. A browser keeps the one that arrives last, so the answer to a request with an old id must carry
-   * none, unless this request has itself signed in or rotated.
+   * A browser keeps the cookie that arrives last, so the answer to a request with an old id must carry none, unless this
+   * request has itself signed in or rotated. Returns a promise if Redis has to tell what has become of the presented id.
    */
-  #finish(status: number): Promise<void> | undefined {
-    const { context, visit } = this
-    const tracked = this.#tracked
-    const isDue = this.#isLive && !tracked.isReadOnly && isCookieDue(context, visit, tracked)
-    const asking = tracked.hasClaimedId ? undefined : this.#askAboutPresentedId(isDue)
-    if (!asking) return this.#conclude(status, isDue)
-    return asking.then((maySend) => this.#conclude(status, isDue && maySend))
-  }
-
-  /** Returns a promise of whether a cookie may be sent, if Redis has to tell what has become of the presented id. */
-  #askAboutPresentedId(isDue: boolean): Promise<boolean> | undefined {
+  #decideOnCookie(): Wait {
     const { store } = this.context
     const { presented } = this.visit
     const tracked = this.#tracked
-    if (!presented) return undefined
+    this.#wantsCookie = this.#isCookieDue
+    if (!presented || tracked.hasClaimedId) return undefined
     const isResend = tracked.id === presented.id
-    let asking: Promise<boolean>
-    if (this.#hasRegenerated && !isResend) {
-      // The pending marker has to say that no sign-in followed.
-      const earlier = this.#isLive
-        ? store.oldIds.mark(presented.id, undefined)
-        : store.oldIds.deletePending(presented.id)
-      asking = earlier.then((device) => {
-        this.#isOutdated = device !== undefined
-        return true
-      })
-    } else if (isDue && !this.#isOutdated && !(isResend && isCurrent(tracked.seenIn))) {
-      asking = store.load(presented.id, false).then((found) => {
+    if (this.#hasRegenerated && !isResend)
+      return this.#settlePendingMarker(presented.id).catch((error) => this.onError(error))
+    if (!this.#wantsCookie || this.#isOutdated || (isResend && isCurrent(tracked.seenIn))) return undefined
+    // A new session needs its cookie even if Redis does not answer. One that the browser has can wait.
+    this.#wantsCookie = !isResend
+    return store.load(presented.id, false).then(
+      (found) => {
         this.#isOutdated = found?.header.marker !== undefined
-        return !isResend || found !== undefined
-      })
-    } else return undefined
-    return asking.catch((error) => {
-      this.onError(error)
-      return !isResend
-    })
+        this.#wantsCookie ||= found !== undefined
+      },
+      (error) => this.onError(error),
+    )
   }
 
-  #conclude(status: number, sendsCookie: boolean): Promise<void> | undefined {
-    const tracked = this.#tracked
-    const isUnreachable = this.#isOutdated && !tracked.hasClaimedId
-    if (sendsCookie && !isUnreachable) this.#cookie = 'due'
-    // What was stored under an id that the client is not told is as lost as what was not stored.
-    const isNew = tracked.id !== this.visit.presented?.id
-    const isLost =
-      tracked.isDropped || (isUnreachable && isNew && this.#isLive && Object.keys(tracked.changes.fields()).length > 0)
+  /** Tells the requests that wait at the old id that no sign-in followed `regenerate()`. */
+  async #settlePendingMarker(id: string): Promise<void> {
+    const { oldIds } = this.context.store
+    const earlierSignIn = await (this.#isLive ? oldIds.mark(id, undefined) : oldIds.deletePending(id))
+    this.#isOutdated = earlierSignIn !== undefined
+  }
+
+  /** What was stored under an id that the client is not told is as lost as what was not stored. */
+  #refuseLostChanges(status: number): Wait {
+    const { id, hasClaimedId, isDropped, changes } = this.#tracked
+    const isUnreachable = this.#isOutdated && !hasClaimedId && id !== this.visit.presented?.id && this.#isLive
+    const isLost = isDropped || (isUnreachable && Object.keys(changes.fields()).length > 0)
     return isLost ? refuseSuccess(this.req, status) : undefined
   }
+}
+
+/** Calls `next` at once if there is nothing to wait for. */
+function after(wait: Wait, next: () => Wait): Wait {
+  return wait ? wait.then(next) : next()
 }
