@@ -33,9 +33,9 @@ export function parseList(value: unknown): string[] {
 /** Forbids shared caches to keep the response, and leaves what it says to the browser. */
 export function makePrivate(res: ServerResponse): void {
   for (const name of res.getHeaderNames()) if (CDN_HEADER.test(name)) res.removeHeader(name)
-  const directives = String(res.getHeader('Cache-Control') ?? '').match(DIRECTIVE) ?? []
-  const kept = directives.filter((directive) => !SHARING_DIRECTIVE.test(directive))
-  res.setHeader('Cache-Control', ['private', ...kept].join(', '))
+  const directives = res.getHeader('cache-control')?.toString().match(DIRECTIVE)
+  const kept = directives?.filter((directive) => !SHARING_DIRECTIVE.test(directive))
+  res.setHeader('Cache-Control', kept?.length ? `private, ${kept.join(', ')}` : 'private')
 }
 
 /** Over HTTP/1, Node adds Content-Length to a body that comes in one piece, but not if the head is written first. */

@@ -31,12 +31,25 @@ export function findCookieOverrides(
   storedMaxAge?: unknown,
 ): Data | undefined {
   let overrides: Data | undefined
-  for (const name of ATTRIBUTES) {
+  for (const name of hasSameAttributes(cookie, appCookie) ? [] : ATTRIBUTES) {
     if ((cookie[name] ?? null) !== (appCookie[name] ?? null)) overrides = { ...overrides, [name]: cookie[name] ?? null }
   }
   const age = typeof cookie.originalMaxAge === 'number' ? cookie.originalMaxAge : null
   if (isAlmostSameAge(age, appCookie.originalMaxAge)) return overrides
   return { ...overrides, originalMaxAge: age !== null && isAlmostSameAge(age, storedMaxAge) ? storedMaxAge : age }
+}
+
+/** Every request asks this, and V8 reads a field by its name much faster than in a loop. */
+function hasSameAttributes(one: UncheckedAttributes, other: UncheckedAttributes): boolean {
+  return (
+    one.path === other.path &&
+    one.domain === other.domain &&
+    one.httpOnly === other.httpOnly &&
+    one.secure === other.secure &&
+    one.sameSite === other.sameSite &&
+    one.partitioned === other.partitioned &&
+    one.priority === other.priority
+  )
 }
 
 /** express-session computes the age from two readings of the clock, so an unchanged age can drift by milliseconds. */

@@ -51,7 +51,7 @@ export function isCookieDue(context: CookieContext, visit: Visit, tracked: Track
   const isWanted =
     (!passive && (slides || context.settings.rolling)) || secretFor(context, visit, tracked) !== presented.secret
   // The cookie that the browser has still works, so it waits for a response that it does not take away from a CDN.
-  return isWanted && !SHARED.test(String(visit.res.getHeader('Cache-Control')))
+  return isWanted && !SHARED.test(String(visit.res.getHeader('cache-control') ?? ''))
 }
 
 /** Adds Set-Cookie, and returns whether it did. */
@@ -72,7 +72,10 @@ export function sendCookie(context: CookieContext, visit: Visit, tracked: Tracke
   const signed = isResend ? presented : cookieHeader.issue(tracked.id, secret)
   const slackMs = appCookie.hasFixedExpiry ? 0 : slackOf(Math.max(0, cookie.originalMaxAge ?? 0))
   signed.dueAt = performance.now() + slackMs
-  res.appendHeader('Set-Cookie', signed.pair + formatAttributes(cookie, isSecure, slackMs))
+  const line = signed.pair + formatAttributes(cookie, isSecure, slackMs)
+  // For a new header, Node's appendHeader would check the value twice.
+  if (res.hasHeader('set-cookie')) res.appendHeader('Set-Cookie', line)
+  else res.setHeader('Set-Cookie', line)
   return true
 }
 
