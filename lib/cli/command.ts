@@ -1,6 +1,6 @@
 import type { ClientSettings } from '../redis/connect/options'
-import type { commonOptions } from '../redis/scoped-client'
-import type { Settings } from '../shared/validate'
+import type { CommonSettings } from '../redis/scoped-client'
+import { describeServer } from '../redis/topology'
 import { connect } from './connect'
 
 /** What the options and the environment have said. */
@@ -38,19 +38,16 @@ export interface Command {
 /** A mistake in the command, for which the exit code is 2. */
 export class UsageError extends Error {}
 
-/** The options that every part takes, parsed. */
-export type Connection = Settings<typeof commonOptions>
-
 const DEFAULT_TIMEOUT_MS = 5000
-const connections = new WeakMap<Options, Promise<Connection>>()
+const connections = new WeakMap<Options, Promise<CommonSettings>>()
 
 /** Connects once, however often `--watch` runs a command. */
-export function open(options: Options): Promise<Connection> {
+export function open(options: Options): Promise<CommonSettings> {
   const { server, prefix, timeout = DEFAULT_TIMEOUT_MS } = options
   const connection =
     connections.get(options) ??
     connect(server, prefix).then(
-      ({ client, sentinelMasters }): Connection => {
+      ({ client, sentinelMasters }): CommonSettings => {
         if (sentinelMasters) {
           throw new UsageError(
             `This address is a Sentinel, which holds no keys. Give --redis the master's: ${sentinelMasters.join(', ')}`,
@@ -63,7 +60,7 @@ export function open(options: Options): Promise<Connection> {
         connections.delete(options)
         const advice = 'Check that it runs, and its address, password and TLS (rediss://)'
         throw new Error(
-          `Could not connect to Redis at ${server.path ?? `${server.host}:${server.port}`}: ${hidePassword(message, server).replace(/\.$/, '')}. ${advice}`,
+          `Could not connect to Redis at ${describeServer(server)}: ${hidePassword(message, server).replace(/\.$/, '')}. ${advice}`,
         )
       },
     )

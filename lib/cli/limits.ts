@@ -2,9 +2,10 @@ import { listLimiters, openLimiter, type RecordedLimiter } from '../rate-limit/o
 import type { Policy } from '../rate-limit/policy'
 import type { LimitStatus } from '../rate-limit/types'
 import type { Keys } from '../redis/batch'
+import type { CommonSettings } from '../redis/scoped-client'
 import type { SessionStore } from '../session/store/store'
 import { clean, integer, optional, period } from '../shared/validate'
-import { type Command, type Connection, describeNothing, type Options, open, UsageError } from './command'
+import { type Command, describeNothing, type Options, open, UsageError } from './command'
 import { bar, formatCount, formatDuration, formatNumber, formatTimeLeft, table } from './output'
 import { scan } from './scan'
 import { openSessionStore } from './sessions'
@@ -29,7 +30,7 @@ async function findLimiter(options: Options, name: string): Promise<RecordedLimi
   throw new UsageError(`No limiter is named ${name}. ${known}`)
 }
 
-const describeNone = ({ prefix }: Connection) => describeNothing('No limiter has run lately', prefix)
+const describeNone = ({ prefix }: CommonSettings) => describeNothing('No limiter has run lately', prefix)
 
 function statusCells({ name, used, limit, resetMs, blockedMs }: LimitStatus): string[] {
   return [name, formatNumber(used), formatNumber(limit), bar(used, limit), ...[resetMs, blockedMs].map(formatTimeLeft)]

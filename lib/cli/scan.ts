@@ -1,9 +1,8 @@
 import { withDeadline } from '../redis/deadline'
 import { withoutData } from '../redis/errors'
-import { ScopedClient } from '../redis/scoped-client'
+import { type CommonSettings, ScopedClient } from '../redis/scoped-client'
 import { describeAddress, keyOnEachShard, masterOf, shardOf } from '../redis/topology'
 import { performance } from '../shared/timers'
-import type { Connection } from './command'
 import { formatNumber } from './output'
 
 /** How many keys Redis looks at in one step. */
@@ -13,7 +12,7 @@ const PROGRESS_INTERVAL_MS = process.stderr.isTTY ? 100 : 1000
 export type Master = NonNullable<ReturnType<typeof masterOf>>
 
 /** Every shard that has slots. ioredis forgets the client of a master that it cannot reach. */
-export function listShards({ redis }: Connection): { address: string; master: Master | undefined }[] {
+export function listShards({ redis }: CommonSettings): { address: string; master: Master | undefined }[] {
   return keyOnEachShard(redis, '').map((key) => ({
     address: shardOf(redis, key) || describeAddress(redis),
     master: masterOf(redis, key),
@@ -25,7 +24,7 @@ export function listShards({ redis }: Connection): { address: string; master: Ma
  * come twice. Resolves with a sentence for each shard that it could not cover.
  */
 export async function scan(
-  connection: Connection,
+  connection: CommonSettings,
   pattern: string,
   visit: (keys: string[], master: Master) => Promise<unknown>,
 ): Promise<string[]> {

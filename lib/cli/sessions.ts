@@ -1,9 +1,10 @@
 import { escapePattern } from '../redis/keys'
+import type { CommonSettings } from '../redis/scoped-client'
 import { storeOptions } from '../session/options'
 import { SessionStore } from '../session/store/store'
 import { createUserSessions } from '../session/user-sessions'
 import { parseOptions } from '../shared/validate'
-import { type Command, type Connection, describeNothing, open } from './command'
+import { type Command, describeNothing, open } from './command'
 import { formatCount, formatNumber, table } from './output'
 import { forEachKey, scan } from './scan'
 
@@ -11,7 +12,7 @@ const MAX_HEADER_BYTES = 65_536
 const MIGRATING =
   "The app is migrating from another store, and the sessions that are still there are out of this command's reach"
 
-export function openSessionStore(connection: Connection): SessionStore {
+export function openSessionStore(connection: CommonSettings): SessionStore {
   return new SessionStore(parseOptions('sessions', connection, storeOptions))
 }
 

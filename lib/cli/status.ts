@@ -1,8 +1,8 @@
 import { withDeadline } from '../redis/deadline'
 import { type Health, health } from '../redis/health'
 import { escapePattern } from '../redis/keys'
-import { ScopedClient } from '../redis/scoped-client'
-import { type Command, type Connection, describeNothing, open, type Result, UsageError } from './command'
+import { type CommonSettings, ScopedClient } from '../redis/scoped-client'
+import { type Command, describeNothing, open, type Result, UsageError } from './command'
 import { parseInfo } from './doctor/server-checks'
 import { bar, formatBytes, formatNumber, table } from './output'
 import { forEachKey, listShards, PARTS, partOf, scan } from './scan'
@@ -68,7 +68,7 @@ interface Memory {
 }
 
 /** The sum over the masters, or undefined if one of them does not tell. A proxy would tell of one shard only. */
-async function readMemory(connection: Connection): Promise<Memory | undefined> {
+async function readMemory(connection: CommonSettings): Promise<Memory | undefined> {
   if (await new ScopedClient(connection).isShardedBehindAddress()) return undefined
   const memory: Memory = { keys: 0, usedBytes: 0, maxBytes: 0, policy: undefined }
   for (const { master } of listShards(connection)) {

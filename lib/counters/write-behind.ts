@@ -1,6 +1,6 @@
 import { type CommonOptions, commonOptions, ScopedClient } from '../redis/scoped-client'
 import { KitError } from '../shared/errors'
-import { clearTimeout, setTimeout, sleep } from '../shared/timers'
+import { clearTimeout, performance, setTimeout, sleep } from '../shared/timers'
 import { badOption, callable, type Duration, delay, optional, parseOptions, storedName } from '../shared/validate'
 import { Flusher } from './flusher'
 import { countKeys, PendingCounts, type WriteBehindBatch } from './pending-counts'
@@ -85,9 +85,9 @@ export function writeBehind(options: WriteBehindOptions): WriteBehind {
   }
 
   async function flush(): Promise<void> {
-    const deadline = Date.now() + MAX_WAIT_MS
+    const deadline = performance.now() + MAX_WAIT_MS
     while ((await tryFlush()) === 'busy') {
-      if (Date.now() > deadline) {
+      if (performance.now() > deadline) {
         throw new KitError('ERK_FLUSH_BUSY', `Another process is still flushing ${apiName}. The counts stay in Redis`)
       }
       await sleep(100)

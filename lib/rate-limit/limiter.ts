@@ -1,10 +1,9 @@
 import { closedError } from '../redis/errors'
-import { type commonOptions, ScopedClient } from '../redis/scoped-client'
+import { type CommonSettings, ScopedClient } from '../redis/scoped-client'
 import type { KitError } from '../shared/errors'
 import { publisher } from '../shared/events'
 import { performance } from '../shared/timers'
 import { traced } from '../shared/tracing'
-import type { Settings } from '../shared/validate'
 import { EarlierCounts } from '../upgrade/rate-limits'
 import { getLocal, type Local } from './local'
 import { Name, unnamedQuota } from './names'
@@ -22,7 +21,7 @@ import {
 import { Store } from './store'
 import { DAY_MS, type WindowSetting } from './window'
 
-export interface LimiterSettings extends Settings<typeof commonOptions> {
+export interface LimiterSettings extends CommonSettings {
   name?: string
   onOutage?: 'local' | 'allow' | 'deny'
   dryRun?: boolean

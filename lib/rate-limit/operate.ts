@@ -1,13 +1,10 @@
 // For the command line, which knows only Redis's address, the prefix and a limiter's name.
 import { escapePattern } from '../redis/keys'
-import { type commonOptions, ScopedClient } from '../redis/scoped-client'
-import type { Settings } from '../shared/validate'
+import { type CommonSettings, ScopedClient } from '../redis/scoped-client'
 import { type Definition, listDefinitions, readDefinition } from './definitions'
 import { block, findLastPlan, inspect, reset, toStatus } from './inspect'
 import { RateLimiter } from './limiter'
 import type { Keys, LimitStatus } from './types'
-
-type Connection = Settings<typeof commonOptions>
 
 export interface RecordedLimiter extends Definition {
   inspect(keys: Keys): Promise<LimitStatus[]>
@@ -22,12 +19,12 @@ export interface RecordedLimiter extends Definition {
   inspectScanned(key: string): Promise<{ client: string; limits: LimitStatus[] } | undefined>
 }
 
-export function listLimiters(connection: Connection): Promise<Definition[]> {
+export function listLimiters(connection: CommonSettings): Promise<Definition[]> {
   return listDefinitions(new ScopedClient(connection))
 }
 
 /** Rebuilds a limiter from its record, or gives undefined if there is none. */
-export async function openLimiter(connection: Connection, name: string): Promise<RecordedLimiter | undefined> {
+export async function openLimiter(connection: CommonSettings, name: string): Promise<RecordedLimiter | undefined> {
   const definition = await readDefinition(new ScopedClient(connection), name)
   if (!definition) return undefined
   const { hashTag, policies } = definition

@@ -50,6 +50,8 @@ export const commonOptions = {
   onError: optional(callable<OnError>),
 }
 
+export type CommonSettings = Settings<typeof commonOptions>
+
 function parseClient(value: unknown, name: string): Client {
   const client = value as Partial<Client> | null | undefined
   if (typeof client?.duplicate === 'function' && typeof client.status === 'string') return client as Client
@@ -76,7 +78,7 @@ export class ScopedClient {
     evalScript: (script, keys, args = []) => this.#call(script, keys, args, false),
   }
 
-  constructor({ redis, prefix, hashTag, timeout, onError }: Settings<typeof commonOptions>, { isCache = false } = {}) {
+  constructor({ redis, prefix, hashTag, timeout, onError }: CommonSettings, { isCache = false } = {}) {
     if (!isCache) clientsOfOtherParts.add(redis)
     this.#client = redis
     this.prefix = this.foreignKey(prefix)

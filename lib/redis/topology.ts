@@ -1,5 +1,5 @@
 import slotOf from 'cluster-key-slot'
-import type { Cluster, Redis } from 'ioredis'
+import type { Cluster, Redis, RedisOptions } from 'ioredis'
 import { firstHashTag } from './keys'
 
 export type Client = Redis | Cluster
@@ -53,7 +53,9 @@ export function refreshSlots(client: Client): void {
 
 /** The client's address, for an error message. */
 export function describeAddress(client: Client): string {
-  if (isCluster(client)) return "the Cluster's addresses"
-  const { sentinels, name, path, host, port } = client.options
+  return isCluster(client) ? "the Cluster's addresses" : describeServer(client.options)
+}
+
+export function describeServer({ sentinels, name, path, host, port }: RedisOptions): string {
   return sentinels ? `the Sentinel master ${name}` : (path ?? `${host}:${port}`)
 }

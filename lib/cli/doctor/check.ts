@@ -1,8 +1,7 @@
 import { withoutData } from '../../redis/errors'
-import type { CommonOptions, commonOptions } from '../../redis/scoped-client'
+import type { CommonOptions } from '../../redis/scoped-client'
 import type { Client } from '../../redis/topology'
 import { withTimeout } from '../../shared/async'
-import type { Settings } from '../../shared/validate'
 
 /** `warn` means that the promises hold, with an edge or without an optional feature. Only `fail` sets the exit code. */
 export interface Finding {
@@ -25,9 +24,6 @@ export interface Target {
   /** The options for the parts that the checks use: a random prefix, and a timeout that a busy machine can meet. */
   common: Omit<CommonOptions, 'redis'> & { redis: Client; prefix: string; timeout: number }
 }
-
-/** `Target.common`, parsed. */
-export type CommonSettings = Settings<typeof commonOptions>
 
 const MAX_CHECK_MS = 15_000
 

@@ -1,11 +1,11 @@
 // The checks that the server runs what the kit sends.
 
-import { ScopedClient } from '../../redis/scoped-client'
+import { type CommonSettings, ScopedClient } from '../../redis/scoped-client'
 import { defineScript } from '../../redis/script'
 import { writeMarker } from '../../redis/sharding'
 import type { KitError } from '../../shared/errors'
 import { performance, sleep } from '../../shared/timers'
-import { type CommonSettings, describeError, type Finding, fail, isDenied, pass, unknown, warn } from './check'
+import { describeError, type Finding, fail, isDenied, pass, unknown, warn } from './check'
 import type { Info } from './server-checks'
 
 const TRACKING_WAIT_MS = 6000

@@ -2,7 +2,7 @@ import { randomBytes } from 'node:crypto'
 import { duplicate } from '../../redis/connect/duplicate'
 import type { ClientSettings } from '../../redis/connect/options'
 import { commonOptions, ScopedClient } from '../../redis/scoped-client'
-import { describeAddress } from '../../redis/topology'
+import { describeAddress, describeServer } from '../../redis/topology'
 import { withTimeout } from '../../shared/async'
 import { clean, parseOptions } from '../../shared/validate'
 import { type Command, hidePassword } from '../command'
@@ -64,8 +64,7 @@ async function checkRedis({ server, prefix: appPrefix, hashTag, timeout }: Docto
     return [{ name: 'connection', ...connection }, ...(await runChecks({ client, refusesHandshake, timeout, common }))]
   } catch (error) {
     const fix = 'Check that Redis runs, and the address, password and TLS (rediss://). NODE_EXTRA_CA_CERTS adds a CA'
-    const address = server.path ?? `${server.host}:${server.port}`
-    return [{ name: 'connection', ...fail(`${address}: ${describeError(error)}`, fix) }]
+    return [{ name: 'connection', ...fail(`${describeServer(server)}: ${describeError(error)}`, fix) }]
   }
 }
 

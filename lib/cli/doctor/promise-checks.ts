@@ -28,7 +28,7 @@ const FIX = 'Repair any failure above. Otherwise look for a proxy that splits sc
 type Options = Target['common']
 type Workload = (a: Options, b: Options) => Promise<Finding>
 
-const forEachKey = <Result>(work: (key: string, index: number) => Promise<Result>) => Promise.all(KEYS.map(work))
+const onAllKeys = <Result>(work: (key: string, index: number) => Promise<Result>) => Promise.all(KEYS.map(work))
 const count = (results: boolean[]) => results.filter(Boolean).length
 
 /** Runs a workload on two clients. An error that a part absorbs fails it too, since the part then keeps no promise. */
@@ -54,7 +54,7 @@ export const checkLogouts = onTwoInstances('logout', async (...instances) => {
   const save = (req: Request, data: object) => Object.assign(req.session, data).save()
   const isSignedIn = (req: Request) => 'userId' in req.session
 
-  const wrong = await forEachKey(async (userId, index) => {
+  const wrong = await onAllKeys(async (userId, index) => {
     const signIn = await open(a)
     await save(signIn, { userId })
     const inFlight = await open(b, signIn.sessionID)
@@ -73,7 +73,7 @@ export const checkLogouts = onTwoInstances('logout', async (...instances) => {
 export const checkLimits = onTwoInstances('limit', async (...instances) => {
   const limits = [LIMIT, LIMIT * 2].map((limit) => ({ name: `${limit}`, limit, window: TTL }))
   const limiters = instances.map((options) => createLimiter({ ...options, name: 'doctor', limits }))
-  const wrong = await forEachKey(async (key) => {
+  const wrong = await onAllKeys(async (key) => {
     const calls = limiters.flatMap((limiter) => Array.from({ length: LIMIT }, () => limiter.consume(key)))
     return count((await Promise.all(calls)).map(({ allowed }) => allowed)) !== LIMIT
   })
@@ -86,7 +86,7 @@ export const checkLimits = onTwoInstances('limit', async (...instances) => {
 
 export const checkInvalidations = onTwoInstances('invalidation', async (first, second) => {
   const [a, b] = [createCache(first), createCache(second)]
-  const wrong = await forEachKey(async (key, index) => {
+  const wrong = await onAllKeys(async (key, index) => {
     const options = { ttl: TTL, tags: [key] }
     const invalidate = () => (index % 2 ? b.invalidate(key) : b.invalidateTags([key]))
     await a.getOrLoad(key, () => invalidate().then(() => 'overtaken'), options)
@@ -102,9 +102,7 @@ export const checkLoads = onTwoInstances('load', async (...instances) => {
   const caches = instances.map((options) => createCache(options))
   let loads = 0
   const load = () => sleep(50, ++loads)
-  await forEachKey((key) =>
-    Promise.all([...caches, ...caches].map((cache) => cache.getOrLoad(key, load, { ttl: TTL }))),
-  )
+  await onAllKeys((key) => Promise.all([...caches, ...caches].map((cache) => cache.getOrLoad(key, load, { ttl: TTL }))))
   const detail = `${loads} loads for ${KEYS.length} cold keys, with 4 callers each`
   return loads === KEYS.length ? pass(detail) : fail(detail, FIX)
 })

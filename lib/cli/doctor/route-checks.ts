@@ -1,11 +1,11 @@
 // The checks of how a call reaches its server: topology, key routing and round-trip time.
 
 import { NO_HANDSHAKE_ADVICE } from '../../redis/connect/handshake'
-import { ScopedClient } from '../../redis/scoped-client'
+import { type CommonSettings, ScopedClient } from '../../redis/scoped-client'
 import { countKeys, sampleKeys, writeMarker } from '../../redis/sharding'
 import { isCluster, mastersOf } from '../../redis/topology'
 import { performance } from '../../shared/timers'
-import { type CommonSettings, describeError, type Finding, fail, pass, type Target, unknown, warn } from './check'
+import { describeError, type Finding, fail, pass, type Target, unknown, warn } from './check'
 import type { Info } from './server-checks'
 
 const ROUND_TRIPS = 5
