@@ -1,19 +1,11 @@
 // Sends a copy of a request through the whole app, over a connection in memory, while no client waits for the answer.
 import { createServer, type IncomingMessage, type RequestListener, request } from 'node:http'
-import type { Server } from 'node:net'
+import type { Server, Socket } from 'node:net'
 import { Duplex, finished } from 'node:stream'
 import type { TLSSocket } from 'node:tls'
 import type { Request } from 'express'
+import { getOrAdd } from '../shared/maps'
 import { clearTimeout, setImmediate, setTimeout } from '../shared/timers'
-
-export interface DetachedRequest {
-  /**
-   * Sends a GET without a body, and discards the response's body. Resolves with the status when the response has ended.
-   * Rejects if it is cut short, or after `timeout` milliseconds, when the handler sees its client hang up.
-   * `headers` replace the client's own. Their names are in lower case, and `undefined` removes one.
-   */
-  send(options: { headers?: Record<string, string | undefined>; timeout: number }): Promise<number>
-}
 
 /** These describe the client's connection or its request's body. HTTP/2's pseudo-headers begin with a colon. */
 const NOT_COPIED = /^(:|(connection|keep-alive|upgrade|http2-settings|te|expect|content-length|transfer-encoding)$)/
@@ -58,27 +50,38 @@ export function isDetached(req: IncomingMessage): boolean {
   return req.socket instanceof MemorySocket
 }
 
-/** Call this while the client is still connected, because a closed socket forgets its address. */
-export function copyRequest(req: Request): DetachedRequest {
-  const socket = req.socket as TLSSocket & { server?: Server }
-  const { remoteAddress, remotePort, remoteFamily, localAddress, localPort, encrypted, authorized, server } = socket
-  const connection = { remoteAddress, remotePort, remoteFamily, localAddress, localPort, encrypted, authorized }
-  const app = findRootApp(req)
+/** What each client's socket said while it was open. A closed one forgets its addresses. */
+const connections = new WeakMap<Socket, object>()
 
-  const send: DetachedRequest['send'] = ({ headers = {}, timeout }) =>
-    new Promise((resolve, reject) => {
-      const [client, served] = [new MemorySocket(), new MemorySocket()]
-      client.peer = Object.assign(served, connection, { getPeerCertificate: socket.getPeerCertificate?.bind(socket) })
-      served.peer = client
-      // An app that is mounted on a router does not know its parent, so the server's own listeners are the surer way in.
-      const listeners = (server?.listeners('request') ?? []) as RequestListener[]
-      createServer({ maxHeaderSize, requireHostHeader: false }, (copy, res) => {
-        // Serverless adapters set the address on the request itself.
-        if (Object.keys(req).includes('ip')) Object.assign(copy, { ip: req.ip })
-        for (const listener of listeners.length ? listeners : [app]) listener.call(server, copy, res)
-      }).emit('connection', served)
+function describeConnection(socket: Socket): object {
+  const { remoteAddress, remotePort, remoteFamily, localAddress, localPort, encrypted, authorized } =
+    socket as TLSSocket
+  return { remoteAddress, remotePort, remoteFamily, localAddress, localPort, encrypted, authorized }
+}
 
-      const options = { path: req.originalUrl, headers: copyHeaders(req, headers), maxHeaderSize }
+export class DetachedRequest {
+  readonly #socket: Socket & { server?: Server }
+  readonly #server: Server | undefined
+  readonly #connection: object
+  readonly #app: RequestListener
+
+  constructor(private readonly req: Request) {
+    const { socket } = req
+    this.#socket = socket
+    this.#server = this.#socket.server
+    this.#connection = getOrAdd(connections, socket, () => describeConnection(socket))
+    this.#app = findRootApp(req)
+  }
+
+  /**
+   * Sends a GET without a body, and discards the response's body. Resolves with the status when the response has ended.
+   * Rejects if it is cut short, or after `timeout` milliseconds, when the handler sees its client hang up.
+   * `headers` replace the client's own. Their names are in lower case, and `undefined` removes one.
+   */
+  send({ headers = {}, timeout }: { headers?: Record<string, string | undefined>; timeout: number }): Promise<number> {
+    return new Promise((resolve, reject) => {
+      const client = this.#connect()
+      const options = { path: this.req.originalUrl, headers: copyHeaders(this.req, headers), maxHeaderSize }
       const outgoing = request({ ...options, createConnection: () => client })
       const settle = (error: unknown, status = 0) => {
         clearTimeout(timer)
@@ -86,14 +89,34 @@ export function copyRequest(req: Request): DetachedRequest {
         if (error) reject(error)
         else resolve(status)
       }
-      const timer = setTimeout(
-        () => settle(new Error(`The response did not end within ${timeout} ms`)),
-        timeout,
-      ).unref()
+      const giveUp = () => settle(new Error(`The response did not end within ${timeout} ms`))
+      const timer = setTimeout(giveUp, timeout).unref()
       outgoing.on('response', (res) => finished(res.resume(), (error) => settle(error, res.statusCode)))
       outgoing.on('error', settle).end()
     })
-  return { send }
+  }
+
+  /** Returns the client's end of a new connection to the app. */
+  #connect(): MemorySocket {
+    const [req, socket, server] = [this.req, this.#socket as TLSSocket, this.#server]
+    const [client, served] = [new MemorySocket(), new MemorySocket()]
+    const getPeerCertificate = socket.getPeerCertificate?.bind(socket)
+    client.peer = Object.assign(served, this.#connection, { getPeerCertificate })
+    served.peer = client
+    // An app that is mounted on a router does not know its parent, so the server's own listeners are the surer way in.
+    const listeners = (server?.listeners('request') ?? []) as RequestListener[]
+    createServer({ maxHeaderSize, requireHostHeader: false }, (copy, res) => {
+      // Serverless adapters set the address on the request itself.
+      if (Object.keys(req).includes('ip')) Object.assign(copy, { ip: req.ip })
+      for (const listener of listeners.length ? listeners : [this.#app]) listener.call(server, copy, res)
+    }).emit('connection', served)
+    return client
+  }
+}
+
+/** Call this while the client is still connected. */
+export function copyRequest(req: Request): DetachedRequest {
+  return new DetachedRequest(req)
 }
 
 function findRootApp(req: Request): RequestListener {
