@@ -94,6 +94,7 @@ export function checksum(key: string, bytes: Buffer): string {
   return createHash('sha1').update(key).update(bytes).digest('base64url')
 }
 
+/** An entry that has no versions yet gets dashes in their place. */
 export function encodeEntry(key: string, entry: Entry): Buffer {
   const { token, head, body, size, bodyChecksum, lifetime, madeAt, loadMs, tags, versions } = entry
   const { fresh, whileRevalidate, ifError, keep } = lifetime
@@ -101,11 +102,12 @@ export function encodeEntry(key: string, entry: Entry): Buffer {
   const line = `${JSON.stringify(header)}\n`
   const bodyStart = HEADER_START + Buffer.byteLength(line)
   const bodyEnd = bodyChecksum ? bodyStart : bodyStart + size
-  const bytes = Buffer.allocUnsafe(bodyEnd + versions.length * TOKEN_LENGTH)
+  const bytes = Buffer.allocUnsafe(bodyEnd + tags.length * TOKEN_LENGTH)
   bytes.write(line, HEADER_START)
   if (!bodyChecksum) body?.copy(bytes, bodyStart)
   bytes.write(NO_LEASE + token + checksum(key + token, bytes.subarray(HEADER_START, bodyEnd)), 'latin1')
   if (versions.length > 0) bytes.write(versions.join(''), bodyEnd, 'latin1')
+  else for (let index = bodyEnd; index < bytes.length; index++) bytes[index] = 0x2d
   return bytes
 }
 

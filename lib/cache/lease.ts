@@ -1,7 +1,7 @@
 import type { Keys } from '../redis/batch'
 import { KitError } from '../shared/errors'
-import { clearTimeout, performance, setTimeout } from '../shared/timers'
-import { checksum, encodeEntry, HOLDER, type Lifetime, MAX_INLINE_BYTES, totalLifetimeMs } from './entry'
+import { performance } from '../shared/timers'
+import { checksum, type Entry, encodeEntry, HOLDER, type Lifetime, MAX_INLINE_BYTES, totalLifetimeMs } from './entry'
 import { tooLargeError } from './errors'
 import type { Keyspace } from './keyspace'
 import { dropLocalCopies } from './local-tier'
@@ -55,21 +55,22 @@ export class Lease {
   #known: Source
   #waiters: Waiters | undefined
   #startedAt = performance.now()
-  #timer: NodeJS.Timeout
+  #renewedAt = this.#startedAt
   #isCommitting = false
   #hasEnded = false
-  readonly #stopListening: () => void
+  readonly #loadTimeout: number
+  readonly #maxSize: number
 
   constructor(
     private readonly store: Keyspace & { forget(lease: Lease): void },
     readonly key: string,
     readonly token: string,
-    private readonly caller: Caller,
+    caller: Caller,
     readonly isInRedis: boolean,
   ) {
     this.#known = { store, since: this.#startedAt, tags: [store.keys.clearTag(key)], versions: [] }
-    this.#timer = this.#scheduleRenewal()
-    this.#stopListening = store.redis.onClose(() => this.release())
+    this.#loadTimeout = caller.loadTimeout
+    this.#maxSize = caller.maxSize
   }
 
   get waiters(): Waiters {
@@ -95,15 +96,20 @@ export class Lease {
   async commit(content: Content, used: Source[]): Promise<Outcome> {
     const { store } = this
     const { since } = this.#known
-    const late: Source = { store, since, tags: content.tags, versions: [] }
-    const sources = [this.#known, ...(late.tags.length > 0 ? [late] : []), ...used]
+    const sources = [this.#known]
+    if (content.tags.length > 0) sources.push({ store, since, tags: content.tags, versions: [] })
+    for (const source of used) sources.push(source)
     const committedAt = performance.now()
     const outcome = { entry: this.#toEntry(content, sources, committedAt), sources, validAt: since }
     if (this.isInRedis && !this.#hasEnded) {
       this.#isCommitting = true
-      const verdict = this.#mayStore(outcome.entry, used)
-        ? await this.#write(outcome, used, totalLifetimeMs(content.lifetime)).catch(this.#report)
-        : undefined
+      let verdict: Verdict | undefined
+      try {
+        if (this.#mayStore(outcome.entry, used))
+          verdict = await this.#write(outcome, used, totalLifetimeMs(content.lifetime))
+      } catch (error) {
+        this.#report(error)
+      }
       this.hadNoRoom = verdict === NO_ROOM
       if (this.hadNoRoom) store.redis.report(noRoomError())
       this.isStored = this.hasReplaced = verdict === STORED
@@ -128,6 +134,20 @@ export class Lease {
     this.#waiters?.fail(error)
   }
 
+  /** Renews the lease when that is due, or ends it once its load has taken too long. */
+  tick(now: number): void {
+    if (this.#hasEnded) return
+    if (!this.#isCommitting && now - this.#startedAt >= this.#loadTimeout) {
+      const what = this.token.startsWith(HOLDER.write) ? 'A write' : 'A load'
+      const message = `${what} took over ${this.#loadTimeout} ms, so its result will not be cached. Raise loadTimeout if that is normal`
+      this.#report(new KitError('ERK_LOAD_TOO_SLOW', message))
+      void this.release()
+    } else if (this.isInRedis && now - this.#renewedAt >= RENEW_INTERVAL_MS) {
+      this.#renewedAt = now
+      this.#renew().catch((error) => this.#report(error))
+    }
+  }
+
   #toEntry({ body, bodyChecksum = '', head, lifetime }: Content, sources: Source[], now: number): Outcome['entry'] {
     const fresh = Math.ceil(lifetime.fresh * (1 - MAX_JITTER * Math.random()))
     const { clock } = this.store
@@ -146,38 +166,43 @@ export class Lease {
   }
 
   #mayStore({ size, lifetime }: Outcome['entry'], used: Source[]): boolean {
-    const { maxSize } = this.caller
+    const maxSize = this.#maxSize
     if (size > maxSize) this.#report(tooLargeError(size, maxSize))
     else if (used.length > MAX_SOURCES) this.#report(tooManySourcesError())
     else return totalLifetimeMs(lifetime) > 0
     return false
   }
 
-  async #write({ entry, sources }: Outcome, used: Source[], longestTtlMs: number): Promise<Verdict> {
-    const { store, key } = this
-    const { redis, keys } = store
-    const ttlMs = totalLifetimeMs(entry.lifetime)
-    const isLarge = entry.size > MAX_INLINE_BYTES
-    const { since, versions: pinned } = this.#known
-    let scriptKeys: Keys = [key, keys.log, ...entry.tags]
+  #write(outcome: Outcome, used: Source[], longestTtlMs: number): Promise<Verdict> {
+    const { redis, keys } = this.store
+    const { entry } = outcome
     // One script can do it all if every tag counts from the same time. But Cluster refuses a script with several keys,
     // even of one slot, for as long as that slot is moving.
-    const isSimple = !isLarge && used.length === 0 && pinned.length === 0 && entry.tags.length <= MAX_TAGS_IN_COMMIT
-    if (!isSimple || (await redis.isSharded(key))) {
-      const versions = await verifySources(store, sources, longestTtlMs, this.existedAt)
-      if (typeof versions === 'number') return versions
-      entry.versions = entry.tags.map((tag) => versions.get(tag) as string)
-      scriptKeys = [key]
-    }
-    const verdict = isLarge ? await this.#writeBody(entry, ttlMs) : STORED
-    if (verdict !== STORED) return verdict
-    // A large body has found room, and would take it up for nothing if its entry were left out.
-    const givesWay = Number(store.givesWay && !isLarge)
-    const args = [encodeEntry(key, entry), ttlMs, store.positionAt(since), this.existedAt, givesWay, longestTtlMs]
-    return redis.evalScript(scripts.commit, scriptKeys, args)
+    const isSmall = entry.size <= MAX_INLINE_BYTES && entry.tags.length <= MAX_TAGS_IN_COMMIT
+    if (isSmall && used.length === 0 && this.#known.versions.length === 0 && redis.isOneServer)
+      return this.#writeEntry([this.key, keys.log, ...entry.tags], entry, longestTtlMs)
+    return this.#writeInSteps(outcome, longestTtlMs)
   }
 
-  async #writeBody(entry: Outcome['entry'], ttlMs: number): Promise<Verdict> {
+  async #writeInSteps({ entry, sources }: Outcome, longestTtlMs: number): Promise<Verdict> {
+    const versions = await verifySources(this.store, sources, longestTtlMs, this.existedAt)
+    if (typeof versions === 'number') return versions
+    entry.versions = entry.tags.map((tag) => versions.get(tag) as string)
+    const verdict = entry.size > MAX_INLINE_BYTES ? await this.#writeBody(entry) : STORED
+    return verdict === STORED ? this.#writeEntry([this.key], entry, longestTtlMs) : verdict
+  }
+
+  #writeEntry(keys: Keys, entry: Entry, longestTtlMs: number): Promise<Verdict> {
+    const { store } = this
+    const [bytes, ttlMs] = [encodeEntry(this.key, entry), totalLifetimeMs(entry.lifetime)]
+    // A large body has found room, and would take it up for nothing if its entry were left out.
+    const givesWay = Number(store.givesWay && !entry.bodyChecksum)
+    const args = [bytes, ttlMs, store.positionAt(this.#known.since), this.existedAt, givesWay, longestTtlMs]
+    return store.redis.evalScript(scripts.commit, keys, args)
+  }
+
+  async #writeBody(entry: Outcome['entry']): Promise<Verdict> {
+    const ttlMs = totalLifetimeMs(entry.lifetime)
     const { redis, keys, givesWay } = this.store
     const { key, token } = this
     // Without this check, a load that lost its lease long ago would overwrite the body of a newer entry.
@@ -199,30 +224,11 @@ export class Lease {
   }
 
   async #free(mode: 'keep' | 'failed'): Promise<void> {
-    this.#stopRenewing()
+    this.#hasEnded = true
     const { store, key, token } = this
-    if (this.isInRedis) await store.redis.evalScript(scripts.release, [key], [token, mode]).catch(this.#report)
+    if (this.isInRedis)
+      await store.redis.evalScript(scripts.release, [key], [token, mode]).catch((error) => this.#report(error))
     this.#end()
-  }
-
-  #scheduleRenewal(): NodeJS.Timeout {
-    const leftMs = this.#isCommitting
-      ? RENEW_INTERVAL_MS
-      : this.#startedAt + this.caller.loadTimeout - performance.now()
-    return setTimeout(Lease.#onTimer, Math.max(1, Math.min(Math.ceil(leftMs), RENEW_INTERVAL_MS)), this).unref()
-  }
-
-  static #onTimer(lease: Lease): void {
-    const { loadTimeout } = lease.caller
-    if (lease.#isCommitting || performance.now() - lease.#startedAt < loadTimeout) {
-      lease.#timer = lease.#scheduleRenewal()
-      if (lease.isInRedis) lease.#renew().catch(lease.#report)
-      return
-    }
-    const what = lease.token.startsWith(HOLDER.write) ? 'A write' : 'A load'
-    const message = `${what} took over ${loadTimeout} ms, so its result will not be cached. Raise loadTimeout if that is normal`
-    lease.#report(new KitError('ERK_LOAD_TOO_SLOW', message))
-    void lease.release()
   }
 
   /**
@@ -240,21 +246,15 @@ export class Lease {
     else this.#known = { ...known, versions: known.tags.map((tag) => versions.get(tag) as string) }
   }
 
-  #stopRenewing(): void {
-    this.#hasEnded = true
-    clearTimeout(this.#timer)
-    this.#stopListening()
-  }
-
   #end(): Waiters | undefined {
-    this.#stopRenewing()
+    this.#hasEnded = true
     this.store.forget(this)
     return this.#waiters
   }
 
   /** A load that ends after the app has closed the client has nothing to report. */
-  readonly #report = (error: KitError): undefined => {
-    if (error.code !== 'ERK_REDIS_CLOSED') this.store.redis.report(error)
+  #report(error: unknown): void {
+    if ((error as KitError).code !== 'ERK_REDIS_CLOSED') this.store.redis.report(error as KitError)
   }
 }
 

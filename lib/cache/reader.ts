@@ -108,7 +108,7 @@ export class Reader {
     try {
       if (turn) await turn
       const clockReady = clock.refresh(readAt)
-      const values = await this.#mget(keys.concat(tags))
+      const values = await this.#mget([...keys, ...tags])
       if (clockReady) await clockReady
       const now = performance.now()
       const versionOf = indexVersions(tags, values, keys.length)
@@ -207,5 +207,12 @@ function indexVersions(tags: string[], values: (Buffer | null)[], start: number)
 }
 
 function isCurrent({ tags, versions }: Entry, versionOf: VersionOf): boolean {
-  return tags.every((tag, index) => versionOf(tag)?.toString('latin1') === versions[index])
+  return tags.every((tag, index) => spells(versionOf(tag), versions[index] as string))
+}
+
+/** For a few bytes, this is several times faster than a call of `toString`. */
+function spells(bytes: Buffer | null | undefined, text: string): boolean {
+  if (bytes?.length !== text.length) return false
+  for (let index = 0; index < text.length; index++) if (bytes[index] !== text.charCodeAt(index)) return false
+  return true
 }

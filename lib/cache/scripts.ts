@@ -51,7 +51,7 @@ const ROOM_FUNCTIONS = `
     return true
   end`
 
-// Once a run has made any write, a full Redis accepts all its later ones. So the scripts that store write with SET alone.
+// Once a run has made any write, a full Redis accepts all its later ones. So a script that stores must write with SET first.
 const TAG_FUNCTIONS = `${ROOM_FUNCTIONS}
   local values, lastsMs, newTtls = readKeys(), {}, {}
   -- Returns a tag's version, after making sure that it has one and outlasts an entry with this TTL.
@@ -137,7 +137,7 @@ export const release = defineScript<1 | null>(
 
 /**
  * Stores an entry in place of the caller's lease. If the log and the entry's tags are given, it first checks that none
- * of them was invalidated during the load, and adds their versions. Otherwise the caller has done both.
+ * of them was invalidated during the load, and fills in their versions. Otherwise the caller has done both.
  * KEYS: the entry, and optionally the log and the tags.
  * ARGV: the entry's bytes, its TTL, the log position at which the load began, a position at which the log existed,
  * 1 if the cache gives way, and the TTL without its jitter.
@@ -148,16 +148,18 @@ export const commit = defineScript<Verdict>(
   local token = string.sub(bytes, ${LEASE_LENGTH + 1}, ${LEASE_LENGTH + TOKEN_LENGTH})
   if not holds(values[key], token) then return ${INVALIDATED} end
   if givesWay and not takeRoom(#key + #bytes) then return ${NO_ROOM} end
+  local versions = ''
   if #KEYS > 1 then
     ARGV.existedAt, ARGV.longestTtlMs = ARGV.existedAt or tonumber(ARGV[4]), ARGV.longestTtlMs or tonumber(ARGV[6])
-    local since, versions = tonumber(ARGV[3]), ''
+    local since = tonumber(ARGV[3])
     for index = 3, #KEYS do
       if mayInclude(KEYS[2], KEYS[index], since, ARGV.existedAt) then return ${INVALIDATED} end
       versions = versions .. pin(KEYS[index], ARGV.longestTtlMs, token, false)
     end
-    bytes = bytes .. versions
   end
   redis.call('SET', key, bytes, 'PX', ttlMs)
+  -- Joining the two here would make Lua copy and hash the whole entry again.
+  if #KEYS > 1 then redis.call('SETRANGE', key, tostring(#bytes - #versions), versions) end
   return ${STORED}`,
   { setup: LEASE_FUNCTIONS + TAG_FUNCTIONS + LOG_FUNCTIONS, distinct: 3 },
 )

@@ -2,6 +2,7 @@ import { KitError } from '../shared/errors'
 import { performance, setImmediate, sleep } from '../shared/timers'
 import { HOLDER, newToken } from './entry'
 import { reportUnlessClosed } from './errors'
+import { HeldLeases } from './held-leases'
 import { Invalidation, invalidationCount } from './invalidation'
 import { Keyspace, type KeyspaceSettings } from './keyspace'
 import { type Caller, Lease } from './lease'
@@ -28,11 +29,11 @@ export class Store extends Keyspace {
   readonly local: LocalTier | undefined
   readonly reader: Reader
   readonly invalidate: Invalidation
-  // These two are not Maps: V8 links the hash tables that a busy Map discards, which would keep finished loads in memory.
-  /** The loads that callers can wait for, by their lease's token: this store's own, and those that it polls. */
-  readonly #loads: Record<string, { waiters: Waiters }> = Object.create(null)
+  readonly #leases = new HeldLeases(this.redis)
+  /** Who waits for each lease that this store polls, by its token. */
+  readonly #polls = new Map<string, Waiters>()
   /** The leases that exist only in this process, by their key. An invalidation cannot reach them, so it outdates them all. */
-  readonly #standIns: Record<string, { lease: Lease; invalidationCount: number }> = Object.create(null)
+  readonly #standIns = new Map<string, { lease: Lease; invalidationCount: number }>()
   #gathering: Waiters | undefined
   #marking: Promise<number> | undefined
 
@@ -54,11 +55,14 @@ export class Store extends Keyspace {
   /** Like `read`, for a key that is likely to be empty. It asks for the lease first, which the caller must then use. */
   async readOrLease(key: string, caller: Caller & Wanted): Promise<Found> {
     const found = nothingFound(key)
-    // The read reports a failure, or works without the lease while Redis refuses writes.
-    const claim = await this.#acquire(found, caller, 'replace').catch(() => undefined)
-    if (!(claim instanceof Lease)) return this.read(key, caller)
+    try {
+      const claim = await this.#acquire(found, caller, 'replace')
+      if (claim instanceof Lease) found.lease = claim
+    } catch {
+      // The read reports the failure, or works without the lease while Redis refuses writes.
+    }
+    if (!found.lease) return this.read(key, caller)
     this.reader.noteNewKey(true)
-    found.lease = claim
     return found
   }
 
@@ -86,14 +90,16 @@ export class Store extends Keyspace {
 
   /** Resolves with the result of a load in this process, or with undefined to read again. Rejects if the load fails. */
   waitFor(key: string, token: string, { cameAt, loadTimeout }: Caller): Promise<Outcome | undefined> {
-    const { waiters } = this.#loads[token] ?? this.#poll(key, token)
+    // A write is polled even in its own process, since it may in turn be waiting for the caller.
+    const own = token.startsWith(HOLDER.write) ? undefined : this.#leases.get(token)
+    const waiters = own?.waiters ?? this.#polls.get(token) ?? this.#poll(key, token)
     return waiters.wait(cameAt, Math.max(1, Math.ceil(cameAt + 2 * loadTimeout - performance.now())))
   }
 
   /** A lease calls this when it has ended. */
   forget(lease: Lease): void {
-    delete this.#loads[lease.token]
-    if (!lease.isInRedis && this.#standIns[lease.key]?.lease === lease) delete this.#standIns[lease.key]
+    this.#leases.delete(lease)
+    if (!lease.isInRedis && this.#standIns.get(lease.key)?.lease === lease) this.#standIns.delete(lease.key)
   }
 
   async #acquire({ key, seen }: Found, caller: Caller, mode: 'keep' | 'replace' | 'force'): Promise<Claim> {
@@ -111,7 +117,7 @@ export class Store extends Keyspace {
     if (reply !== 1) return reply ?? undefined
     const lease = new Lease(this, key, token, caller, true)
     // Other callers are being told of this lease already, so it must be known before the log has answered.
-    if (mode !== 'force') this.#loads[token] = lease
+    this.#leases.add(lease)
     lease.existedAt = await marking
     return lease
   }
@@ -136,27 +142,27 @@ export class Store extends Keyspace {
       })
     }
     await this.#gathering.wait(caller.cameAt, caller.loadTimeout)
-    const running = this.#standIns[key]
+    const running = this.#standIns.get(key)
     if (running?.invalidationCount === invalidationCount) return running.lease.token
     const lease = new Lease(this, key, newToken(), caller, false)
-    this.#loads[lease.token] = lease
-    this.#standIns[key] = { lease, invalidationCount }
+    this.#leases.add(lease)
+    this.#standIns.set(key, { lease, invalidationCount })
     return lease
   }
 
-  #poll(key: string, token: string): { waiters: Waiters } {
-    const load = { waiters: new Waiters() }
-    this.#loads[token] = load
+  #poll(key: string, token: string): Waiters {
+    const waiters = new Waiters()
+    this.#polls.set(token, waiters)
     // If Redis fails, the next read of each waiter reports it.
     void this.#pollUntilEnd(key, token)
       .catch(() => false)
       .then((hasFailed) => {
-        delete this.#loads[token]
-        if (!hasFailed) return load.waiters.wake()
+        this.#polls.delete(token)
+        if (!hasFailed) return waiters.wake()
         const message = 'The load that this call waited for failed in another process'
-        load.waiters.fail(new KitError('ERK_LOAD_FAILED', message))
+        waiters.fail(new KitError('ERK_LOAD_FAILED', message))
       })
-    return load
+    return waiters
   }
 
   /** Resolves with whether the load has failed. */

@@ -161,9 +161,9 @@ export class ScopedClient {
     return new Set(keys.map((key) => routingKey(sharding, key))).size === 1
   }
 
-  /** Whether Redis has slots, which may be moving. `key` is the one that the caller is about to use. */
-  async isSharded(key: string): Promise<boolean> {
-    return (await this.#findSharding(key)) !== 'none'
+  /** Whether Redis is known to have no slots, so that one call of a script may name any keys. */
+  get isOneServer(): boolean {
+    return this.#current.lane.sharding === 'none'
   }
 
   #findSharding(key: string) {
@@ -192,7 +192,7 @@ export class ScopedClient {
 
   /** Whether the client's one address leads to several shards. The kit cannot list those, as it can a Cluster's. */
   async isShardedBehindAddress(): Promise<boolean> {
-    return !this.#client.isCluster && (await this.isSharded(this.prefix))
+    return !this.#client.isCluster && (await this.#findSharding(this.prefix)) !== 'none'
   }
 
   /** A key under the prefix on each master that can hold one. A script that is called with each reaches them all. */
