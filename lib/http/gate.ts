@@ -133,7 +133,8 @@ class ResponseGate implements Gate {
   onSetHeader(method: 'setHeader' | 'appendHeader', name: unknown, value: unknown): unknown {
     const result = this.#earlier[method]?.call(this.res, name, value)
     if (inHookOf === this.res) return result
-    for (const part of this.parts) void this.#callHook(part, part.onHeader, String(name).toLowerCase(), this)
+    const spelling = String(name)
+    for (const part of this.parts) void this.#callHook(part, part.onHeader, spelling.toLowerCase(), this, spelling)
     return result
   }
 

@@ -11,14 +11,35 @@ const SHARING_DIRECTIVE = /^(public|private|s-maxage)\s*(=|$)/i
 const DIRECTIVE = /[^\s,](?:"[^"]*"|[^,])*/g
 
 export type Header = [name: string, value: string | string[]]
+type HeaderValue = string | string[] | undefined
 
-/** Copies a response's headers, with their names in the case that they were set in. HTTP/2 keeps only lower case. */
-export function snapshotHeaders(res: ServerResponse): Header[] {
-  const names = (res as { getRawHeaderNames?(): string[] }).getRawHeaderNames?.() ?? res.getHeaderNames()
-  return names.map((name) => {
-    const value = res.getHeader(name)
-    return [name, Array.isArray(value) ? value.map(String) : String(value)]
-  })
+/** A copy of a response's headers. Two arrays are much faster to make and to search than the result of `getHeaders`. */
+export class HeaderSnapshot {
+  /** In lower case, and in the order in which they were first set. */
+  readonly names: string[]
+  readonly #values: HeaderValue[]
+
+  constructor(res: ServerResponse) {
+    this.names = res.getHeaderNames()
+    this.#values = this.names.map((name) => copyValue(res, name))
+  }
+
+  get(name: string): HeaderValue {
+    const index = this.names.indexOf(name)
+    return index < 0 ? undefined : this.#values[index]
+  }
+
+  /** Takes over the value that a header has now. */
+  update(res: ServerResponse, name: string): void {
+    if (!this.names.includes(name)) this.names.push(name)
+    this.#values[this.names.indexOf(name)] = copyValue(res, name)
+  }
+}
+
+/** Node adds to an array in place. */
+function copyValue(res: ServerResponse, name: string): HeaderValue {
+  const value = res.getHeader(name)
+  return Array.isArray(value) ? value.map(String) : value === undefined ? value : String(value)
 }
 
 /** Splits a header that is a comma-separated list (RFC 9110, section 5.6.1). */

@@ -16,8 +16,8 @@ export interface Hooks {
   beforeHead?(gate: Gate): Wait
   /** The part's last word on the head, once its `beforeHead` has finished or failed. */
   onHead?(gate: Gate): void
-  /** After `watchHeaders`, hears of each header that the handler or other middleware sets. `name` is in lower case. */
-  onHeader?(name: string, gate: Gate): void
+  /** After `watchHeaders`, hears of each header that the handler or other middleware sets. `name` is `spelling` in lower case. */
+  onHeader?(name: string, gate: Gate, spelling: string): void
   /** While true, `onBody` is called, after the head has passed earlier middleware, and writes do not wait for the client. */
   recording?: boolean
   /** Gets a copy of each chunk before it is passed on. The last one may be empty. */

@@ -69,7 +69,9 @@ export function adapterWouldReturnEarly(res: ServerResponse): boolean {
  */
 export function appendToUnsentHeader(res: ServerResponse, name: string, suffix: string): void {
   const state = res as { _header?: unknown }
-  if (typeof state._header !== 'string') return
-  const line = `\r\n${name}: ${res.getHeader(name)}`
-  state._header = state._header.replace(`${line}\r\n`, () => `${line}${suffix}\r\n`)
+  const head = state._header
+  if (typeof head !== 'string') return
+  const start = head.lastIndexOf(`\r\n${name}: `)
+  const end = head.indexOf('\r', start + 1)
+  if (start >= 0) state._header = head.slice(0, end) + suffix + head.slice(end)
 }

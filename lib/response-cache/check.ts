@@ -1,5 +1,6 @@
-import type { IncomingHttpHeaders, OutgoingHttpHeaders } from 'node:http'
+import type { IncomingHttpHeaders } from 'node:http'
 import type { Lifetime } from '../cache/entry'
+import type { HeaderSnapshot } from '../http/headers'
 import { performance } from '../shared/timers'
 import { CREDENTIAL_HEADERS, hasSessionData, watchMountOrder } from './credentials'
 import { parseAge, parseVary } from './fields'
@@ -33,7 +34,7 @@ export class Check {
   readonly #routeAtCache: unknown
   #status = 0
   /** The response's headers, without what the kit's own parts add later. */
-  #headers: OutgoingHttpHeaders = {}
+  #headers!: HeaderSnapshot
   #vary: string[] = []
 
   constructor(
@@ -51,30 +52,32 @@ export class Check {
   }
 
   /** Checks the head that the handler has made. `earlier` is the page that it has confirmed with a 304. */
-  checkHead(diff: HeaderDiff, isPipedFile: boolean, earlier: PageHead | undefined): void {
+  checkHead(headers: HeaderSnapshot, diff: HeaderDiff, isPipedFile: boolean, earlier: PageHead | undefined): void {
     const { res } = this.visit
-    const headers = res.getHeaders()
     this.#headers = headers
     this.#status = res.statusCode
-    this.#vary = diff.getVary().concat(earlier?.vary ?? [])
+    this.#vary = diff.getVary()
+    if (earlier) this.#vary.push(...earlier.vary)
+    const age = headers.get('age')
     // An upstream cache's Age counts from when the request was made (RFC 9111, section 4.2.3).
-    const delay = Math.floor((performance.now() - this.#startedAt) / 1000)
-    this.age = headers.age === undefined ? 0 : parseAge(headers.age) + delay
+    if (age !== undefined) this.age = parseAge(age) + Math.floor((performance.now() - this.#startedAt) / 1000)
     this.isFile = hasFileDefault(headers, isPipedFile)
     this.shared = !this.isFile && (earlier?.shared ?? true)
     if (this.#watch) this.#watch.ignored = OF_EARLIER_MIDDLEWARE
-    const hasNewCookie = toArray(headers['set-cookie']).some((cookie) => !diff.earlier('set-cookie').includes(cookie))
+    const hasNewCookie = toArray(headers.get('set-cookie')).some(
+      (cookie) => !diff.earlier('set-cookie').includes(cookie),
+    )
     this.#judge(hasNewCookie)
   }
 
   /** Checks a header that earlier middleware has set as the head went out. */
   checkLateHeader(name: string): void {
     const { req, res, config } = this.visit
-    const [before, value] = [this.#headers[name], res.getHeader(name)]
+    const [before, value] = [this.#headers.get(name), res.getHeader(name)]
     if (name === 'vary') {
       const known = [...parseVary(before), ...OF_EARLIER_MIDDLEWARE]
       this.#vary.push(...parseVary(value).filter((trait) => !known.includes(trait)))
-    } else if (name !== 'set-cookie') this.#headers[name] = value
+    } else if (name !== 'set-cookie') this.#headers.update(res, name)
     // The cookie itself is never stored. It only hints at a personal page, and a `scope` has settled who shares the page.
     // A session's cookie does not count, since every new visitor may get one. The session's data is checked instead.
     const { sessionID } = req as { sessionID?: string }
@@ -94,12 +97,9 @@ export class Check {
 
   /** The traits that the handler has read so far, and that neither the key nor `Vary` covers. */
   findReadTraits(): string[] {
-    const { req, config, key } = this.visit
+    const { req, config } = this.visit
     const watch = this.#watch
-    const counts = (name: string) =>
-      !isProtocolHeader(name) &&
-      (isOrdinaryHeader(name) || key.reload?.includes(name) || (this.shared && CREDENTIAL_HEADERS.includes(name)))
-    const traits = watch ? [...[...watch.headers].filter(counts), ...watch.fields.keys()] : []
+    const traits = watch ? [...[...watch.headers].filter((name) => this.#counts(name)), ...watch.fields.keys()] : []
     // A `key` stands for the path within one route.
     if (config.key && req.route !== this.#routeAtCache) traits.push(routeTrait(req))
     return traits.filter((trait) => !this.#vary.includes(trait))
@@ -107,10 +107,17 @@ export class Check {
 
   describeVariant(): Pick<PageHead, 'vary' | 'variant' | 'read'> {
     const read = this.findReadTraits()
-    const vary = [...new Set([...this.#vary, ...read])].sort()
+    const vary = [...this.#vary, ...read].filter((name, index, all) => all.indexOf(name) === index).sort()
     const getValue = (name: string) =>
       this.#watch?.fields.get(name) ?? traitOf(name, this.visit.req, this.requestHeaders)
     return { vary, variant: hashTraits(vary, getValue), read }
+  }
+
+  /** Any other header is in the key already, or makes no difference to a page. */
+  #counts(header: string): boolean {
+    if (isProtocolHeader(header)) return false
+    const isExempt = this.visit.key.reload?.includes(header) || (this.shared && CREDENTIAL_HEADERS.includes(header))
+    return isExempt || isOrdinaryHeader(header)
   }
 
   #judge(hasNewCookie: boolean): void {

@@ -1,5 +1,5 @@
-import { type OutgoingHttpHeaders, type ServerResponse, STATUS_CODES } from 'node:http'
-import { type Header, snapshotHeaders } from '../http/headers'
+import { type ServerResponse, STATUS_CODES } from 'node:http'
+import { type Header, HeaderSnapshot } from '../http/headers'
 import { getStatusMessage, setStatus } from '../http/runtime'
 import { parseVary } from './fields'
 import type { HeadChanges } from './page'
@@ -15,49 +15,48 @@ const NEVER_STORED = new Set(
  * request id, a rate limit) belong to one request. Create it just before the handler runs.
  */
 export class HeaderDiff {
-  /** In lower case. Comparing values is not enough: a handler may set a header to the value that it has in this request. */
-  readonly setByHandler = new Set<string>()
-  readonly #snapshot: OutgoingHttpHeaders
+  /**
+   * The handler's spelling of each name. Comparing values is not enough: a handler may set a header to the value that it
+   * has in this request.
+   */
+  readonly setByHandler = new Map<string, string>()
+  readonly #before: HeaderSnapshot
 
   constructor(readonly res: ServerResponse) {
-    const snapshot = res.getHeaders()
-    // Node adds to an array in place.
-    for (const name in snapshot) if (Array.isArray(snapshot[name])) snapshot[name] = toArray(snapshot[name])
-    this.#snapshot = snapshot
+    this.#before = new HeaderSnapshot(res)
   }
 
   /** The values that a header had before the handler. */
   earlier(lowerName: string): string[] {
-    return toArray(this.#snapshot[lowerName])
+    return toArray(this.#before.get(lowerName))
   }
 
   /** The request headers that the handler's output may depend on, in lower case. */
   getVary(): string[] {
     const vary = this.res.getHeader('vary')
+    if (vary === undefined) return []
     // The Vary of earlier middleware counts, since it may have picked a language for the handler. Its `Origin` does not:
     // that comes from cors, which sets its headers again on every hit.
     const isUnchanged = !this.setByHandler.has('vary') && `${this.earlier('vary')}` === `${vary}`
     return parseVary(vary).filter((name) => !isUnchanged || name !== 'origin')
   }
 
-  getChanges(): HeadChanges {
+  getChanges(headers = new HeaderSnapshot(this.res)): HeadChanges {
     const { res } = this
-    const hopByHop = parseVary(res.getHeader('connection'))
+    const hopByHop = parseVary(headers.get('connection'))
     const set: Header[] = []
     const append: Header[] = []
-    for (const header of snapshotHeaders(res)) {
-      const [name, value] = header
-      const lowerName = name.toLowerCase()
-      const earlier = this.earlier(lowerName)
-      const values = toArray(value)
-      const keepsEarlier = earlier.length > 0 && earlier.every((each, index) => each === values[index])
-      if (keepsEarlier && values.length === earlier.length && !this.setByHandler.has(lowerName)) continue
-      if (lowerName === 'vary') append.push(['Vary', values.join(', ')])
-      if (NEVER_STORED.has(lowerName) || hopByHop.includes(lowerName)) continue
-      if (keepsEarlier && values.length > earlier.length) append.push([name, values.slice(earlier.length)])
-      else set.push(header)
+    for (const name of headers.names) {
+      const value = headers.get(name) ?? ''
+      const added = findAddedValues(this.#before.get(name), value)
+      const spelling = this.setByHandler.get(name)
+      if (added?.length === 0 && !spelling) continue
+      if (name === 'vary') append.push(['Vary', toArray(value).join(', ')])
+      if (NEVER_STORED.has(name) || hopByHop.includes(name)) continue
+      if (added?.length) append.push([spelling ?? name, added])
+      else set.push([spelling ?? name, value])
     }
-    const remove = Object.keys(this.#snapshot).filter((name) => !res.hasHeader(name))
+    const remove = this.#before.names.filter((name) => !headers.names.includes(name))
     const statusMessage = getStatusMessage(res)
     const message = statusMessage === STATUS_CODES[res.statusCode] ? undefined : statusMessage
     return { status: res.statusCode, message, set, append, remove }
@@ -71,10 +70,17 @@ export class HeaderDiff {
     for (const name of res.getHeaderNames()) if (name !== 'set-cookie') res.removeHeader(name)
     // Node takes the removal of a Date header as a wish to send none.
     res.sendDate = sendDate
-    for (const [name, value = ''] of Object.entries(this.#snapshot))
-      if (!res.hasHeader(name)) res.setHeader(name, value)
+    for (const name of this.#before.names) if (!res.hasHeader(name)) res.setHeader(name, this.#before.get(name) ?? '')
     this.setByHandler.clear()
   }
+}
+
+/** The values that follow the earlier ones. Undefined if there were none, or if those have changed. */
+function findAddedValues(before: Header[1] | undefined, now: Header[1]): string[] | undefined {
+  if (before === undefined) return undefined
+  const [earlier, values] = [toArray(before), toArray(now)]
+  const keepsEarlier = earlier.length > 0 && earlier.every((each, index) => each === values[index])
+  return keepsEarlier ? values.slice(earlier.length) : undefined
 }
 
 export function toArray(value: string | number | string[] | undefined): string[] {

@@ -3,7 +3,7 @@ import type { Found } from '../cache/reader'
 import type { Source } from '../cache/trace'
 import { copyRequest, type DetachedRequest } from '../http/detached-request'
 import type { Wait } from '../http/gate'
-import { getTransport } from '../http/runtime'
+import { appendToUnsentHeader, getTransport } from '../http/runtime'
 import type { ForwardReason } from './cache-status'
 import { asMarker, asPage, createMarker, MARKER_TTL_MS, type Page } from './page'
 import type { Refresh } from './refresh'
@@ -39,16 +39,9 @@ export class PageLoad {
     run.lease?.begin(visit.tags, visit.cameAt)
   }
 
-  /** Resolves with the lease under which it tried, if it got one. */
-  async store(content: Content, sources: Source[]): Promise<Lease | undefined> {
-    const { visit, run } = this
+  storePage(content: Content, sources: Source[]): Promise<void> {
     this.hasEnded = true
-    if (!run.lease && run.found.isDown) return undefined
-    const lease = run.lease ?? (await visit.config.store.claim(run.found, visit).catch(() => undefined))
-    if (!(lease instanceof Lease)) return undefined
-    if (!run.lease) lease.begin(visit.tags, visit.cameAt)
-    await lease.commit(content, sources)
-    return lease
+    return this.#commit(content, sources)
   }
 
   /** The response cannot be stored. A marker is renewed only now and then, and never replaces the page of other requests. */
@@ -57,7 +50,7 @@ export class PageLoad {
     const isYoungMarker = asMarker(found.entry) && found.ageMs < MARKER_TTL_MS / 2
     const isPageOfOthers = asPage(found.entry) && !page
     if (detail || (!lease && (isYoungMarker || isPageOfOthers))) return this.giveUp()
-    return this.#end(() => this.store(createMarker(this.visit.key.hasCredentials ? 'credentials' : 'all'), []))
+    return this.#end(() => this.#commit(createMarker(this.visit.key.hasCredentials ? 'credentials' : 'all'), []))
   }
 
   /** The response says nothing about the route, so its entry is left alone, and a waiting request takes over. */
@@ -81,6 +74,19 @@ export class PageLoad {
   /** A concurrency limit may have turned the detached request away, while this handler still held its slot. */
   onHandlerEnd(): void {
     if (this.#refresh && !this.#refresh.hasArrived) this.visit.refreshes.addAgain(this.run.found.key, this.#refresh)
+  }
+
+  async #commit(content: Content, sources: Source[]): Promise<void> {
+    const { visit, run } = this
+    if (!run.lease && run.found.isDown) return
+    const lease = run.lease ?? (await visit.config.store.claim(run.found, visit).catch(() => undefined))
+    if (!(lease instanceof Lease)) return
+    if (!run.lease) lease.begin(visit.tags, visit.cameAt)
+    await lease.commit(content, sources)
+    if (asMarker(content)) return
+    // The head has been written, since earlier middleware may add to it what forbids storing. If it has also gone out, it stays.
+    if (lease.isStored) appendToUnsentHeader(visit.res, 'Cache-Status', '; stored')
+    if (lease.hadNoRoom) appendToUnsentHeader(visit.res, 'Cache-Status', '; detail=memory')
   }
 
   /** Only a serverless platform, which freezes the process once it has answered, makes the client wait for the work. */

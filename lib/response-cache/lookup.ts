@@ -65,9 +65,7 @@ export class Lookup extends Visit {
         }
       }
     }
-    void found.lease?.release()
-    endAbandoned.call(res)
-    return 'miss'
+    return this.#abandon(found.lease)
   }
 
   get #isOpen(): boolean {
@@ -149,20 +147,24 @@ export class Lookup extends Visit {
     return lease instanceof Lease
   }
 
-  async #forward(run: Omit<Run, 'fwd'>): Promise<Outcome> {
-    const { found, page, lease, detail } = run
-    const { store } = this.config
-    // The handler is asked about a page only if its body is at hand, in case the answer is a 304.
-    const body = page && !detail ? await store.reader.readBody(found.key, page) : undefined
-    if (this.#isOpen) {
-      const miss = this.#variantReads ? 'vary-miss' : 'uri-miss'
-      const fwd: ForwardReason = detail === 'range' ? 'bypass' : page ? (this.key.reload ? 'request' : 'stale') : miss
-      new Recorder(this, { found, page, lease, detail, body, fwd })
-      this.trace.run(this.next)
-    } else {
-      void lease?.release()
-      endAbandoned.call(this.res)
-    }
+  /** The handler is asked about a page only if its body is at hand, in case the answer is a 304. */
+  #forward(run: Omit<Run, 'fwd'>): Outcome | Promise<Outcome> {
+    const body = run.page && !run.detail ? this.config.store.reader.readBody(run.found.key, run.page) : undefined
+    return body instanceof Promise ? body.then((body) => this.#runHandler(run, body)) : this.#runHandler(run, body)
+  }
+
+  #runHandler({ found, page, lease, detail }: Omit<Run, 'fwd'>, body: Buffer | undefined): Outcome {
+    if (!this.#isOpen) return this.#abandon(lease)
+    const miss = this.#variantReads ? 'vary-miss' : 'uri-miss'
+    const fwd: ForwardReason = detail === 'range' ? 'bypass' : page ? (this.key.reload ? 'request' : 'stale') : miss
+    new Recorder(this, { found, page, lease, detail, body, fwd })
+    this.trace.run(this.next)
+    return 'miss'
+  }
+
+  #abandon(lease: Lease | undefined): Outcome {
+    void lease?.release()
+    endAbandoned.call(this.res)
     return 'miss'
   }
 }

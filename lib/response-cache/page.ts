@@ -78,6 +78,6 @@ export function createMarker(appliesTo: Marker): Content {
   return { head: appliesTo, body: Buffer.alloc(0), lifetime: { ...NO_LIFETIME, fresh: MARKER_TTL_MS }, tags: [] }
 }
 
-export function asMarker(entry: Entry | undefined): Marker | undefined {
+export function asMarker(entry: Entry | Content | undefined): Marker | undefined {
   return typeof entry?.head === 'string' ? (entry.head as Marker) : undefined
 }

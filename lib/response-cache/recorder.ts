@@ -6,8 +6,8 @@ import { tooLargeError } from '../cache/errors'
 import { tagsOf } from '../cache/tags'
 import type { Source } from '../cache/trace'
 import { addHooks, type Gate, type Hooks, type Wait } from '../http/gate'
-import { parseList } from '../http/headers'
-import { appendToUnsentHeader, getHttp2Stream, getTransport, isDisconnected } from '../http/runtime'
+import { HeaderSnapshot, parseList } from '../http/headers'
+import { getHttp2Stream, getTransport, isDisconnected } from '../http/runtime'
 import type { KitError } from '../shared/errors'
 import { getCacheStatus, keyParameter, setCacheStatus } from './cache-status'
 import { Check } from './check'
@@ -91,31 +91,32 @@ export class Recorder implements Hooks {
 
     const confirmed = this.#status === 304 && run.body ? run.page : undefined
     if (confirmed && !freshen(this.#diff, confirmed)) check.refusal ??= 'validator'
-    check.checkHead(this.#diff, 'path' in (this.source ?? {}), confirmed?.head)
+    const headers = new HeaderSnapshot(res)
+    check.checkHead(headers, this.#diff, Boolean(this.source && 'path' in this.source), confirmed?.head)
     const body = confirmed ? run.body : gate.body
     this.#confirmed = confirmed
     this.#id = confirmed?.head.id ?? newToken()
     this.#tags = config.store.keys.namedTags(parseList(res.getHeader('cache-tag')))
-    this.#contentLength = Number(res.getHeader('content-length') ?? body?.length)
+    this.#contentLength = Number(headers.get('content-length') ?? body?.length)
     this.#refuseIfOver(this.#contentLength)
     this.recording = !check.refusal && !run.detail && !this.#load.hasEnded
-    if (this.recording) this.#changes = this.#diff.getChanges()
+    if (this.recording) this.#changes = this.#diff.getChanges(headers)
     return this.#answer(gate, body) ?? (this.recording ? undefined : this.#onRefusal(gate))
   }
 
   onHead(): void {
     const { res, config, key, trace } = this.visit
     const used = config.tagHeader ? this.#withConfirmed(trace.sources).flatMap(tagsOf) : []
-    addressDownstream(res, config, key.tags.concat(this.#tags, used))
+    addressDownstream(res, config, [...key.tags, ...this.#tags, ...used])
     const { isFile, refusal } = this.#check
     if (isFile && (key.hasCredentials || refusal === 'credentials')) keepFromSharedCaches(res, config)
     this.#upstream = getCacheStatus(res)
     this.#setCacheStatus()
   }
 
-  onHeader(name: string): void {
+  onHeader(name: string, _gate: Gate, spelling: string): void {
     const { res, config } = this.visit
-    if (!this.#status) return void this.#diff.setByHandler.add(name)
+    if (!this.#status) return void this.#diff.setByHandler.set(name, spelling)
     if (this.recording) this.#check.checkLateHeader(name)
     if (typeof config.scope === 'function') keepFromSharedCaches(res, config)
     if (!this.recording || !this.#check.refusal) return
@@ -175,20 +176,18 @@ export class Recorder implements Hooks {
     return Promise.resolve(encodeOnce(this.#id, encoding, () => body)).then((encoded) => () => answer(encoded))
   }
 
-  async #store(body: Buffer): Promise<void> {
+  #store(body: Buffer): Promise<void> {
     const { req, res, trace } = this.visit
     const { shared, age, lifetime } = this.#check
-    const { status, set } = this.#changes
+    const { status, message, set, append, remove } = this.#changes
+    const { vary, variant, read } = this.#check.describeVariant()
     // Node would give each hit a new Date, and the page would look younger than it is (RFC 9110, section 6.6.1).
     if (res.sendDate && !res.hasHeader('date')) set.push(['Date', httpDate()])
     if (status !== 204) set.push(['Content-Length', `${body.length}`])
-    const more = { id: this.#id, shared, age, route: routeOf(req) }
-    const head: PageHead = Object.assign(this.#changes, this.#check.describeVariant(), more)
+    const [id, route] = [this.#id, routeOf(req)]
+    const head: PageHead = { status, message, set, append, remove, vary, variant, read, id, shared, age, route }
     const content = { body, bodyChecksum: this.#confirmed?.bodyChecksum, head, lifetime, tags: this.#tags }
-    const lease = await this.#load.store(content, this.#withConfirmed(trace.close()))
-    // The head has been written, since earlier middleware may add to it what forbids storing. If it has also gone out, it stays.
-    if (lease?.isStored) appendToUnsentHeader(res, 'Cache-Status', '; stored')
-    if (lease?.hadNoRoom) appendToUnsentHeader(res, 'Cache-Status', '; detail=memory')
+    return this.#load.storePage(content, this.#withConfirmed(trace.close()))
   }
 
   #onRefusal(gate: Gate): Wait {

@@ -29,7 +29,7 @@ export function freshen(diff: HeaderDiff, { head, size }: Page): boolean {
   applyChanges(res, { ...head, set: head.set.filter(([name]) => name.toLowerCase() !== 'date') })
   if (head.status !== 204) res.setHeader('Content-Length', size)
   // They are the page's own, even where earlier middleware has set the same value.
-  for (const [name] of [...head.set, ...head.append]) diff.setByHandler.add(name.toLowerCase())
+  for (const [name] of [...head.set, ...head.append, ...update.set]) diff.setByHandler.set(name.toLowerCase(), name)
   if (!isSameVersion) return false
   applyChanges(res, {
     ...head,

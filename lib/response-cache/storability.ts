@@ -1,7 +1,7 @@
 // Whether a shared cache may store a response, and for how long (RFC 9111, sections 3 and 4.2).
-import type { OutgoingHttpHeaders } from 'node:http'
 import { type Lifetime, totalLifetimeMs } from '../cache/entry'
 import { DEFAULT_NEGATIVE_TTL_MS } from '../cache/options'
+import type { HeaderSnapshot } from '../http/headers'
 import { type Directives, MAX_SECONDS, parseCacheControl, parseHttpDate, parseSeconds, parseTargeted } from './fields'
 import type { CacheConfig } from './options'
 
@@ -24,14 +24,14 @@ type Storability = { lifetime: Lifetime; shared: boolean } | string
 
 /** Judges by the status and all the headers, whichever middleware set them. `age` is in seconds. */
 export function checkStorability(
-  headers: OutgoingHttpHeaders,
+  headers: HeaderSnapshot,
   config: CacheConfig,
   status: number,
   age: number,
 ): Storability {
-  const header = (name: string) => String(headers[name] ?? '')
+  const header = (name: string) => String(headers.get(name) ?? '')
   // A targeted header takes the place of Cache-Control and Expires (RFC 9213, section 2.2).
-  const targeted = config.targetedHeaders.map((name) => parseTargeted(headers[name])).find(Boolean)
+  const targeted = config.targetedHeaders.map((name) => parseTargeted(headers.get(name))).find(Boolean)
   const directives = targeted ?? parseCacheControl(header('cache-control') || header('pragma'))
   const explicitMs = findMaxAgeMs(directives) ?? (targeted ? undefined : findExpiresMs(headers))
   const securityPolicy = header('content-security-policy') + header('content-security-policy-report-only')
@@ -41,7 +41,7 @@ export function checkStorability(
   // Under a scope function, the entry is the user's own.
   if (directives.has('private') && typeof config.scope !== 'function') return 'private'
   if (/^(text\/event-stream|multipart\/x-mixed-replace)/i.test(header('content-type'))) return 'stream'
-  if (headers.trailer) return 'trailer'
+  if (header('trailer')) return 'trailer'
   if (/'nonce-/i.test(securityPolicy)) return 'nonce'
   if (TEMPORARY_REDIRECT.includes(status) && !explicitMs) return 'status'
 
@@ -54,7 +54,7 @@ export function checkStorability(
 
   // `s-maxage` implies `proxy-revalidate` too (section 5.2.2.10), but apps pair it with `stale-while-revalidate` and mean both.
   const neverServeStale = notFound || noCache || directives.has('must-revalidate') || directives.has('proxy-revalidate')
-  const canRevalidate = !notFound && Boolean(headers.etag || headers['last-modified'])
+  const canRevalidate = !notFound && Boolean(header('etag') || header('last-modified'))
   const remainingMs = ttl ?? (explicitMs ?? 0) - age * 1000
   // A response that is stale when it arrives has used up some of the time for which it may be sent stale.
   const staleWindowMs = (option: number | undefined, directive: string) =>
@@ -72,10 +72,10 @@ export function checkStorability(
 }
 
 /** Whether `Cache-Control` is the one that `send` adds, which it does just after `Accept-Ranges`, and not the app's word. */
-export function hasFileDefault(headers: OutgoingHttpHeaders, isPipedFile: boolean): boolean {
-  if (!headers['cache-control'] || !FILE_DEFAULT.test(String(headers['cache-control']))) return false
-  const names = Object.keys(headers)
-  return headers['accept-ranges'] ? names.indexOf('accept-ranges') < names.indexOf('cache-control') : isPipedFile
+export function hasFileDefault(headers: HeaderSnapshot, isPipedFile: boolean): boolean {
+  const [{ names }, cacheControl] = [headers, headers.get('cache-control')]
+  if (!cacheControl || !FILE_DEFAULT.test(String(cacheControl))) return false
+  return headers.get('accept-ranges') ? names.indexOf('accept-ranges') < names.indexOf('cache-control') : isPipedFile
 }
 
 /** RFC 9111, section 3.5. A lifetime of 0 asks shared caches not to reuse the response, but the `ttl` option would override it. */
@@ -90,8 +90,9 @@ function findMaxAgeMs(directives: Directives): number | undefined {
 }
 
 /** An `Expires` that is not a date means that the response has expired already (RFC 9111, section 5.3). */
-function findExpiresMs({ expires, date }: OutgoingHttpHeaders): number | undefined {
+function findExpiresMs(headers: HeaderSnapshot): number | undefined {
+  const expires = headers.get('expires')
   if (expires === undefined) return undefined
-  const sentAt = parseHttpDate(date) || Date.now()
+  const sentAt = parseHttpDate(headers.get('date')) || Date.now()
   return Math.min(Math.max(0, parseHttpDate(expires) - sentAt), MAX_SECONDS * 1000) || 0
 }
