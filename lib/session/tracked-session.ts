@@ -230,7 +230,7 @@ export class TrackedSession {
     // Changes that were dropped stay in the object, and a sign-in can still take them to a new id.
     if (!this.#accept(outcome, isNewSignIn)) return
     commit()
-    this.id = newId
+    this.id = outcome.id ?? newId
     this.overrides = mine.overrides
     this.hasClaimedId ||= signsIn || newId !== id
     // The base leaves out what was merged in from other requests, since this request's object does not have it.
@@ -278,7 +278,7 @@ export class TrackedSession {
   }
 
   /** Notes what a write has found out. Returns whether it was stored. */
-  #accept(outcome: Outcome, isLastTry: boolean): outcome is Outcome & { stored: Stored } {
+  #accept(outcome: Outcome, isLastTry: boolean): outcome is Outcome & { status: 'saved' } {
     this.isDropped = outcome.status === 'replaced'
     this.ended = outcome.status === 'ended' || (this.isDropped && isLastTry)
     if (outcome.status !== 'ended') this.stored = outcome.stored

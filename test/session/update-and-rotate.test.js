@@ -153,7 +153,32 @@ describe.each([
     await first.visit(pass)
     await finish()
     expect([await first.read(), await second.read()]).toEqual(Array(2).fill({ userId: 1, passed: true }))
+    await first.visit((req) => req.session.update(increment))
+    expect((await second.visit((req) => req.session.update(increment))).body.n).toBe(2)
     expect([await first.app.sessions.logoutAll(1), await second.read()]).toEqual([1, {}])
+  })
+
+  describe.each([
+    ['signed in', { userId: 1 }],
+    ['anonymous', { cart: [1] }],
+  ])('for a session that is %s', (_, data) => {
+    test.each([
+      ['no change', {}, {}],
+      ['fewer changes', { passed: true }, {}],
+      ['another change', { passed: true }, { passed: false }],
+    ])('a second rotate with %s gets 409, and neither a copy nor the new id', async (_, change, otherChange) => {
+      const first = await new Browser(await start()).write(data)
+      const second = first.copy(await start())
+      const finish = await second.begin((req) => Object.assign(req.session, otherChange).rotate())
+      await first.visit((req) => Object.assign(req.session, change).rotate())
+
+      expect(await finish()).toMatchObject({
+        status: 409,
+        body: { code: 'ERK_SESSION_REPLACED' },
+        setCookie: undefined,
+      })
+      expect([await first.read(), await second.read()]).toEqual([{ ...data, ...change }, {}])
+    })
   })
 })
 

@@ -77,7 +77,7 @@ describe('a deletion that has to be repeated binds its own process at once, and 
   ])('%s', (_, changes, history, expected) => expect(bound(changes, history)).toEqual(expected))
 })
 
-test('only a double click on rotate excuses an update that the new id lacks, and only one that ran during it', () => {
+test('not even a double click on rotate excuses an update that the new id lacks', () => {
   const breaks = (updateStart, rivalStart) => {
     const signIn = { type: 'sign-in', user: 'ann' }
     const use = (by, start, end, fields) => ({
@@ -96,7 +96,7 @@ test('only a double click on rotate excuses an update that the new id lacks, and
     ]
     return [...dataStaysWhole({ operations: [rotation, rival, ...updates] })].length > 0
   }
-  expect([breaks(120, 150), breaks(50, 150), breaks(120, 250)]).toEqual([false, true, true])
+  expect([breaks(120, 150), breaks(50, 150), breaks(120, 250)]).toEqual([true, true, true])
 })
 
 test('a logoutAll may spare a session only if it was rejected, and came within a timeout of the sign-in', () => {

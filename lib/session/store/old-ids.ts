@@ -2,7 +2,16 @@
 // the old id keeps a marker for a few seconds, which tells those requests what became of their session.
 import { performance, sleep } from '../../shared/timers'
 import { EMPTY_TEXT } from '../data'
-import { type Content, type Device, type Header, type Loaded, type Marker, NO_RECORD, type Records } from './records'
+import {
+  type Content,
+  type Device,
+  type Header,
+  type Loaded,
+  type Marker,
+  NO_RECORD,
+  type Records,
+  userOf,
+} from './records'
 
 const MARKER_MS = 10_000
 /** How long a request waits to learn whether another request's `regenerate()` leads to a sign-in. */
@@ -10,6 +19,14 @@ const MAX_WAIT_MS = 1000
 const RETRY_MS = 20
 /** A marker changes at most three times: from none to pending, to anonymous and to a sign-in. */
 const MAX_MARK_ATTEMPTS = 5
+
+/** What a marker that is not readable keeps for a second click of the same change. */
+export interface Move {
+  /** The handle that the session had, or an empty text. */
+  previous?: string
+  /** Only after `rotate()`. */
+  newId?: string
+}
 
 /** Whether this is the marker of a sign-in that goes on under another id, as after `rotate()`. */
 export function isRotated({ header: { marker }, data }: Loaded): boolean {
@@ -27,16 +44,18 @@ export class OldIds {
   }
 
   /**
-   * The marker for a session that has been copied to a new id, with the header `next`. Only the data from before a first
-   * sign-in stays readable. Otherwise the marker names the `previous` device, for a second click of the same change.
+   * The marker for a session that has been copied to `newId`, with the header `next`. Only the data from before a first
+   * sign-in stays readable. Otherwise the marker holds a Move.
    */
-  markerFor(old: Content, next: Header): Content {
+  markerFor(old: Content, next: Header, newId: string): Content {
     const { device } = old.header
     const successor = next.device?.user ? next.device : undefined
     if (successor && !device?.user)
       return { ...old, header: this.header({ status: 'readable', successor }, old.header) }
     const header = this.header(successor ? { status: 'closed', successor } : { status: 'anonymous' })
-    return { header, text: JSON.stringify({ previous: device?.handle ?? '' }), replaced: '' }
+    const move: Move = { previous: device?.handle ?? '' }
+    if (userOf(old.header) === userOf(next)) move.newId = newId
+    return { header, text: JSON.stringify(move), replaced: '' }
   }
 
   /**

@@ -2,6 +2,7 @@
 // session stays ended. No client knows a new id until the save has finished, so what is stored there can be taken back.
 import { isOutage } from '../errors'
 import { withoutEntries } from './groups'
+import type { Move } from './old-ids'
 import type { Device, Header, Stored } from './records'
 import type { Draft, SessionStore } from './store'
 import { assertAttemptsLeft, ENDED, isSameSignIn, type Outcome, outcomeOfMarker, type Write } from './writes'
@@ -44,7 +45,7 @@ export async function changeUser(store: SessionStore, ids: Ids, write: Write): P
 /** Moves a session to a new id, for a sign-in or for `rotate()`. */
 export async function changeId(store: SessionStore, ids: Ids, write: Write, changesUser: boolean): Promise<Outcome> {
   try {
-    return await moveSession(store, ids, write)
+    return await moveSession(store, ids, write, changesUser)
   } catch (error) {
     // The previous user asked to be replaced, so this logout is repeated once Redis is back.
     if (isOutage(error) && changesUser && write.base.header.device?.user)
@@ -53,7 +54,7 @@ export async function changeId(store: SessionStore, ids: Ids, write: Write, chan
   }
 }
 
-async function moveSession(store: SessionStore, ids: Ids, write: Write): Promise<Outcome> {
+async function moveSession(store: SessionStore, ids: Ids, write: Write, changesUser: boolean): Promise<Outcome> {
   const { id, newId } = ids
   let current: Stored | undefined = write.lastKnown
   for (let attempt = 1; current && !current.header.marker; attempt++) {
@@ -67,13 +68,13 @@ async function moveSession(store: SessionStore, ids: Ids, write: Write): Promise
       continue
     }
     const stored = await store.create(newId, { ...draft, header: { ...draft.header, unsigned: false } })
-    const result = await store.replaceId(id, current, store.oldIds.markerFor(current, stored.header))
+    const result = await store.replaceId(id, current, store.oldIds.markerFor(current, stored.header, newId))
     if (result.stored && (await leave(store, id, current, stored.header)))
       return finishSignIn(store, ids, draft, stored)
     await store.discard(newId, stored, current.header)
     current = result.stored ? undefined : result.current
   }
-  return current ? clickAgain(store, ids, write, current) : ENDED
+  return current ? clickAgain(store, ids, write, current, changesUser) : ENDED
 }
 
 /** Removes the entries that a session has left behind. Resolves with false if a logout has ended its sign-in meanwhile. */
@@ -86,9 +87,15 @@ async function leave(store: SessionStore, id: string, old: Stored, next: Header)
 
 /**
  * Another request has replaced the id, and the browser may have dropped its answer, as it does on a double click. So if
- * this request makes the same change, it gets a session too, made from the one that it saw.
+ * this request makes the same change, it gets a session too. That of a sign-in is made from the one that it saw.
  */
-async function clickAgain(store: SessionStore, ids: Ids, write: Write, found: Stored): Promise<Outcome> {
+async function clickAgain(
+  store: SessionStore,
+  ids: Ids,
+  write: Write,
+  found: Stored,
+  changesUser: boolean,
+): Promise<Outcome> {
   const old = await store.oldIds.reread(ids.id, found)
   if (!old?.header.marker) return ENDED
   const { status, successor } = old.header.marker
@@ -102,8 +109,16 @@ async function clickAgain(store: SessionStore, ids: Ids, write: Write, found: St
     // A sign-in of another user counts only if its request came after the first.
     return found === write.lastKnown ? createSession(store, ids, draft) : replaced
   }
-  const isSameChange = isSameUser && old.text === JSON.stringify({ previous: previous?.handle ?? '' })
-  return isSameChange ? ((await join(store, ids, successor ?? previous, draft)) ?? ENDED) : replaced
+  const move: Move = JSON.parse(old.text)
+  if (!isSameUser || move.previous !== (previous?.handle ?? '')) return replaced
+  if (changesUser) return (await join(store, ids, successor ?? previous, draft)) ?? ENDED
+  if (!move.newId) return replaced
+  // A copy would miss the other's later writes, so two rotations share an id. Whoever else has the old id must gain
+  // nothing by that, and so has to have made the very change that the new id holds.
+  const rotated = await store.load(move.newId, false)
+  if (!rotated) return ENDED
+  const isSameChange = !rotated.header.marker && draft.text === rotated.text && draft.text !== write.base.text
+  return isSameChange ? { status: 'saved', stored: rotated, id: move.newId } : replaced
 }
 
 /**

@@ -20,8 +20,12 @@ export interface Write {
   apply(current: Content): Draft
 }
 
-/** With `'replaced'`, nothing was written because the session has a new id, and `stored` is what the old id holds. */
-export type Outcome = { status: 'saved' | 'replaced'; stored: Stored } | { status: 'ended' }
+export type Outcome =
+  /** `id` is given if the session is under another id than the one that was asked for. */
+  | { status: 'saved'; stored: Stored; id?: string }
+  /** Nothing was written because the session has a new id. `stored` is what the old id holds. */
+  | { status: 'replaced'; stored: Stored }
+  | { status: 'ended' }
 
 export const ENDED: Outcome = { status: 'ended' }
 

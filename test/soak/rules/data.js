@@ -1,5 +1,5 @@
 const { findGets } = require('./caches')
-const { before, mayPrecede, ofType, overlap, succeeded } = require('./history')
+const { before, mayPrecede, ofType, succeeded } = require('./history')
 const { bySession } = require('./sessions')
 
 /** No fault excuses this. */
@@ -14,17 +14,6 @@ function* nobodySeesAnothersData({ operations }) {
   }
 }
 
-/**
- * Whether the id that `signIn` gave holds what `update` wrote. A double click on `rotate` gives two ids, each with its own
- * copy of the data, and the second copy is made from what its request had loaded.
- */
-function holds(signIn, update, rotations) {
-  if (signIn === update.signIn) return true
-  if (!signIn.rotates) return false
-  const isDoubleClick = rotations.some((one) => one !== signIn && one.signIn === signIn.signIn && overlap(one, signIn))
-  return (!isDoubleClick || before(update, signIn)) && holds(signIn.signIn, update, rotations)
-}
-
 /** Each `update` adds 1 to its session's count, and answers with the sum. */
 function* updatesAreAtomic({ operations, losesData }) {
   for (const uses of bySession(operations).values()) {
@@ -36,7 +25,7 @@ function* updatesAreAtomic({ operations, losesData }) {
       const earlier = updates.filter((one) => mayPrecede(one, update))
       if (!(count <= earlier.length)) yield ['an update was applied twice', ...earlier]
       const clashes = (one) => one.body.count === count || (before(one, update) && one.body.count > count)
-      const lost = applied.find((one) => one !== update && clashes(one) && holds(update.signIn, one, rotations))
+      const lost = applied.find((one) => one !== update && clashes(one))
       if (lost && !losesData) yield ['an update was lost', ...rotations, lost, update]
     }
   }
