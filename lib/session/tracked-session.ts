@@ -42,7 +42,7 @@ export class TrackedSession {
   ended = false
   /** Whether the object is only for this request to look at, so that nothing is stored. */
   isReadOnly = false
-  /** Whether the object holds changes that were not stored, because the session has a new id. */
+  /** Whether the object holds changes that were not stored, because the session has a new id, or may have. */
   isDropped = false
   hasWritten = false
   /** Whether a sign-in or `rotate` of this very object gave it its id. */
@@ -123,7 +123,7 @@ export class TrackedSession {
     return this.#inTurn(async () => {
       if (this.stored) await this.#save()
       const { stored } = this
-      if (this.ended) throw endedError()
+      if (this.ended) throw this.#takeFailure()
       try {
         if (stored && !this.isReadOnly) return await this.#updateStored(change)
       } catch (error) {
@@ -279,7 +279,9 @@ export class TrackedSession {
 
   /** Notes what a write has found out. Returns whether it was stored. */
   #accept(outcome: Outcome, isLastTry: boolean): outcome is Outcome & { status: 'saved' } {
-    this.isDropped = outcome.status === 'replaced'
+    const { seenIn, store } = this
+    const mayBeReplaced = outcome.status === 'ended' && seenIn && store.oldIds.mayHaveMissedMarker(seenIn.startedAt)
+    this.isDropped = outcome.status === 'replaced' || Boolean(mayBeReplaced)
     this.ended = outcome.status === 'ended' || (this.isDropped && isLastTry)
     if (outcome.status !== 'ended') this.stored = outcome.stored
     if (outcome.status !== 'saved') return false
@@ -300,7 +302,7 @@ export class TrackedSession {
 
   /** The app hears of a dropped change from this error, and then its own answer stands. */
   #takeFailure(): Error {
-    const error = this.isDropped ? replacedError() : endedError()
+    const error = this.isDropped && this.stored?.header.marker ? replacedError() : endedError()
     this.isDropped = false
     return error
   }

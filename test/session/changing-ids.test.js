@@ -10,6 +10,7 @@ const {
   signIn,
   startApp,
   startProxy,
+  startStoreApp,
   until,
   useRedis,
 } = require('../support')
@@ -360,4 +361,24 @@ test('a POST that signs another user in beside a sign-in gets 409, and one after
   expect((await other()).status).toBe(409)
   await browser.app.sessions.logoutAll(7)
   expect((await late()).status).toBe(200)
+})
+
+test.each([
+  ['session()', startApp],
+  ['RedisStore', startStoreApp],
+])('under %s, a POST whose write is lost gets 409 even once the old id is forgotten', async (_, startPlain) => {
+  const app = await startPlain(world.redis, { prefix: world.prefix, idleTimeout: '1s' })
+  const browser = await withCart(app)
+  const old = browser.copy()
+  const post = { method: 'POST' }
+  const [write, read] = [await old.begin(note, post), await old.begin(() => {}, post)]
+  const update = await old.begin((req) => note(req).update(() => {}), post)
+  await browser.visit(call('rotate'))
+  await until(async () => !(await world.redis.exists(sessionKey(app, old))))
+
+  expect([await write(), await read(), await update()]).toMatchObject([
+    { status: 409 },
+    { status: 200 },
+    { status: 401 },
+  ])
 })

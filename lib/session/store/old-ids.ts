@@ -34,12 +34,20 @@ export function isRotated({ header: { marker }, data }: Loaded): boolean {
 }
 
 export class OldIds {
-  constructor(private readonly records: Records) {}
+  readonly #markerMs: number
+
+  constructor(private readonly records: Records) {
+    this.#markerMs = Math.min(MARKER_MS, records.appTimeouts.idle)
+  }
+
+  /** Whether a marker may have come and gone since an id was seen to be live. A tenth allows for that reply's delay. */
+  mayHaveMissedMarker(seenAt: number): boolean {
+    return performance.now() - seenAt > this.#markerMs * 0.9
+  }
 
   /** `from` is the header of an anonymous session whose data the marker keeps. */
   header(marker: Marker, from?: Header): Header {
-    const lifetime = Math.min(MARKER_MS, this.records.appTimeouts.idle)
-    const timeouts = { idle: lifetime, absolute: lifetime }
+    const timeouts = { idle: this.#markerMs, absolute: this.#markerMs }
     return { createdAt: 0, timeouts, unsigned: from?.unsigned, left: from?.left, marker }
   }
 
