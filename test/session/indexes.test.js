@@ -170,3 +170,12 @@ test('logoutBy refuses an unknown index and a missing value, and no value reache
   expect([await app.sessions.logoutBy('sid', 'a'), await app.sessions.logoutAll(tenant)]).toEqual([0, 0])
   expect([await app.sessions.logoutBy('tenant', tenant), await browser.read()]).toEqual([1, {}])
 })
+
+test('a logout is remembered for as long as a session from before the index can stay away', async () => {
+  const rememberMe = (req) =>
+    Object.assign(Object.assign(req.session, { tenant: 'a' }).cookie, { maxAge: 365 * 86_400_000 })
+  await new Browser(await start({ indexes: undefined })).visit(rememberMe)
+  await (await start()).sessions.logoutBy('tenant', 'a')
+  const [[record], [mark]] = [await world.keys('s1'), await world.keys('sx1')]
+  expect(await world.redis.pttl(mark)).toBeGreaterThan(await world.redis.pttl(record))
+})

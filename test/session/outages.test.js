@@ -104,6 +104,43 @@ test.each([
   expect(await until(async () => (await browser.visit()).status === 200 && browser.read())).toEqual({ n: 2 })
 })
 
+describe.each(['logoutAll', 'logoutBy'])('the repeat of %s', (name) => {
+  test('ends a session from just before it was rejected, however late the replies are', async () => {
+    const [{ proxy, app }, other] = [await startBehindProxy(), await start()]
+    await recovers(app)
+    proxy.cut()
+    const browser = await new Browser(other).write(member)
+    await expect(LOGOUTS[name]({ app })()).rejects.toMatchObject({ code: 'ERK_REDIS_UNAVAILABLE' })
+    proxy.restore()
+    proxy.latency = 100
+    await until(async () => (await browser.read()).userId === undefined)
+  })
+
+  test('ends an earlier session that only the new master has, and spares one from just after', async () => {
+    const [{ proxy, app }, other] = [await startBehindProxy(), await start()]
+    const browser = await new Browser(other).write(member)
+    const keys = [...(await world.keys('u1')), ...(await world.keys('si1'))]
+    const hashes = await Promise.all(keys.map((key) => world.redis.hgetall(key)))
+    await world.redis.del(keys)
+    await LOGOUTS[name]({ app })()
+    const later = await new Browser(other).write(member)
+    proxy.cut()
+    for (const [n, hash] of hashes.entries()) {
+      const [[field, entry]] = Object.entries(hash)
+      await world.redis.hset(
+        keys[n],
+        field,
+        entry.replace(/^\d+/, (createdAt) => createdAt - 1),
+      )
+    }
+    expect(await browser.read()).toEqual(member)
+    proxy.restore()
+
+    await until(async () => (await browser.read()).userId === undefined)
+    expect(await later.read()).toEqual(member)
+  })
+})
+
 test('logouts that the old master acknowledged during a planned failover hold on the new one', async () => {
   const { place, sentinel, master, replica, replicaAdmin } = await startSentinel()
   const app = await start({ timeout: '2s' }, await connect(place))

@@ -99,7 +99,7 @@ test('not even a double click on rotate excuses an update that the new id lacks'
   expect([breaks(120, 150), breaks(50, 150), breaks(120, 250)]).toEqual([true, true, true])
 })
 
-test('a logoutAll may spare a session only if it was rejected, and came within a timeout of the sign-in', () => {
+test('a logoutAll may spare no earlier session, even if it was rejected', () => {
   const breaks = (start, outcome) => {
     const signIn = { type: 'sign-in', user: 'ann', start: 0, end: 10, status: 200 }
     const logout = { type: 'logout-all', user: 'ann', instance: 1, start, end: start + 10, ...outcome }
@@ -107,5 +107,5 @@ test('a logoutAll may spare a session only if it was rejected, and came within a
     return [...logoutsAreFinal({ operations: [signIn, logout, read] })].length > 0
   }
   const rejected = { status: 500, body: { code: 'ERK_REDIS_UNAVAILABLE' } }
-  expect([breaks(11, { status: 200 }), breaks(300, rejected), breaks(311, rejected)]).toEqual([true, false, true])
+  expect([breaks(11, { status: 200 }), breaks(11, rejected), breaks(9, rejected)]).toEqual([true, true, false])
 })

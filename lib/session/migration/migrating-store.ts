@@ -6,7 +6,7 @@ import { subjectsOf } from '../store/logouts'
 import type { Known } from '../store/reader'
 import type { Content, Device, EndOptions, Header, Loaded, Stored, Swap } from '../store/records'
 import { type Draft, SessionStore } from '../store/store'
-import { MAX_COOKIE_AGE_MS, slackOf } from '../store/timeouts'
+import { slackOf } from '../store/timeouts'
 import type { SessionInfo } from '../types'
 import { deriveDevice, toOldData } from './convert'
 import { Mover, tooSlowError } from './mover'
@@ -43,7 +43,6 @@ class MigratingStore extends SessionStore {
     this.acceptsUnsigned = source.unsigned ?? false
     this.isShared = source.writes !== undefined
     this.#mover = new Mover(this, source)
-    if (source.isOpaque) this.markMs = Math.max(this.markMs, MAX_COOKIE_AGE_MS)
   }
 
   override async read(id: string, slides: boolean, known?: Known): Promise<Loaded | undefined> {

@@ -12,7 +12,7 @@ import { traced } from '../../shared/tracing'
 import type { Group } from './groups'
 import type { Indexes, Member } from './indexes'
 import { type Device, type EndOptions, type Header, type Records, userOf } from './records'
-import { MAX_SLACK_MS } from './timeouts'
+import { MAX_COOKIE_AGE_MS, MAX_SLACK_MS } from './timeouts'
 import { ALL_SLOTS, countLogout, type Slot, slotOf, type Versions } from './versions'
 
 export const publishRevoked = publisher('express-redis-kit:session:revoked')
@@ -25,14 +25,15 @@ export function subjectsOf(id: string | undefined, devices: (Device | undefined)
 
 /**
  * KEYS: a group's mark. ARGV: the time of its logout or '' for now, the mark's least TTL.
- * Returns nothing. The mark holds the time of the group's latest logout.
+ * Returns Redis's time. The mark holds the time of the group's latest logout.
  */
-const markScript = defineScript(
+const markScript = defineScript<number>(
   `local key, time = KEYS[1], tonumber(ARGV[1]) or now()
   local ttl = int(math.max(tonumber(ARGV[2]), redis.call('PTTL', key)))
   -- After PEXPIRE, a full Redis accepts the write.
   redis.call('PEXPIRE', key, ttl)
-  redis.call('SET', key, int(math.max(time, tonumber(redis.pcall('GET', key)) or 0)), 'PX', ttl)`,
+  redis.call('SET', key, int(math.max(time, tonumber(redis.pcall('GET', key)) or 0)), 'PX', ttl)
+  return now()`,
   { idempotent: true },
 )
 
@@ -124,24 +125,29 @@ export class Logouts {
   }
 
   /** Ends a group's sessions a page at a time, but for the device `keptHandle`. Resolves with how many it ended. */
-  async endGroup(group: Group, keptHandle: string | undefined, markMs: number): Promise<number> {
-    const { indexes } = this.parts
+  async endGroup(group: Group, keptHandle: string | undefined): Promise<number> {
+    const { indexes, records } = this.parts
+    // A session may have a timeout of its own, so the mark lasts as long as any cookie can.
+    const markMs = Math.max(records.appTimeouts.idle, MAX_COOKIE_AGE_MS)
     const isUser = group.name === undefined
     const slots = new Set(isUser ? [slotOf({ user: group.value, handle: '' })] : ALL_SLOTS)
     const pages: Member[][] = []
-    let isScanned = false
+    /** What began from this time on, a finished scan has either found or left to live. */
+    let scannedAt = Number.POSITIVE_INFINITY
     return this.#run([indexes.keyOf(group)], slots, async (evalScript, askedAt) => {
       let count = 0
-      await evalScript(markScript, [this.markKey(group)], [askedAt ?? '', markMs])
+      const markedAt = await evalScript(markScript, [this.markKey(group)], [askedAt ?? '', markMs])
       for (const page of pages) await this.#endMembers(evalScript, group, page)
-      for await (const members of isScanned ? [] : indexes.scan(group, evalScript)) {
+      // A repeat scans too, since a new master may list sessions that the old one did not.
+      for await (const members of indexes.scan(group, evalScript)) {
         const page = members.filter(
-          ({ field, createdAt }) => field !== keptHandle && createdAt <= (askedAt ?? createdAt),
+          ({ field, createdAt }) =>
+            field !== keptHandle && createdAt <= (askedAt ?? createdAt) && createdAt < scannedAt,
         )
-        pages.push(page)
+        if (page.length) pages.push(page)
         count += await this.#endMembers(evalScript, group, page)
       }
-      isScanned = true
+      scannedAt = Math.min(scannedAt, markedAt)
       // An index that is missing or new may have been evicted, and processes may still trust sessions that it listed
       // before. Only an older one is sure to list them all, so that the other users' versions can stay.
       if (!isUser && pages.some((page) => page.some(({ ageMs }) => ageMs > MAX_SLACK_MS))) {
@@ -223,14 +229,14 @@ export class Logouts {
 }
 
 /**
- * A past moment of this process on Redis's clock. A reply's delay makes that early, so no later session is taken for an
- * earlier one. But it spares the sessions from just before the moment, so after a late reply Redis is asked again.
+ * A past moment of this process on Redis's clock. The call's delay makes that late, so no earlier session is spared. But
+ * it ends the sessions from just after the moment, so after a slow call Redis is asked again.
  */
 async function toRedisTime(moment: number, evalScript: EvalScript, key: string): Promise<number> {
-  let best = 0
+  let best = Number.POSITIVE_INFINITY
   for (let tries = 0; tries < MAX_CLOCK_TRIES; tries++) {
     const sentAt = performance.now()
-    best = Math.max(best, (await evalScript(timeScript, [key])) - Math.ceil(performance.now() - moment) - 1)
+    best = Math.min(best, (await evalScript(timeScript, [key])) - Math.floor(sentAt - moment))
     if (performance.now() - sentAt < PROMPT_REPLY_MS) break
   }
   return best

@@ -1,5 +1,4 @@
 import type { IncomingMessage } from 'node:http'
-import ms from 'ms'
 import { performance } from '../../shared/timers'
 import { traced } from '../../shared/tracing'
 import type { CookieAttributes } from '../cookie/cookie'
@@ -20,7 +19,6 @@ import {
 import { sameTimeouts } from './timeouts'
 import { slotOf } from './versions'
 
-const MIN_MARK_MS = ms('30d')
 const MAX_DETAIL_LENGTH = 256
 
 /** What is to be stored. Its header names the device and entries that go on, and the store adds those that are missing. */
@@ -46,8 +44,6 @@ export class SessionStore extends SessionReader {
   readonly acceptsUnsigned: boolean = false
   /** Whether instances without the kit still serve these sessions. They know neither markers nor signatures. */
   readonly isShared: boolean = false
-  /** How long a logout is remembered for the sessions that no index lists yet. */
-  protected markMs = Math.max(this.records.appTimeouts.idle, MIN_MARK_MS)
 
   /** Stores a session under an id that no client knows yet. */
   async create(id: string, draft: Draft): Promise<Stored> {
@@ -115,7 +111,7 @@ export class SessionStore extends SessionReader {
   /** Ends a group's sessions, but for the one with the id `keptId`. Resolves with how many it ended. */
   async endGroup(group: Group, keptId?: string): Promise<number> {
     const kept = keptId === undefined ? undefined : await this.read(keptId, false)
-    return this.logouts.endGroup(group, kept?.header.device?.handle, this.markMs)
+    return this.logouts.endGroup(group, kept?.header.device?.handle)
   }
 
   revoke(device: Device): Promise<boolean> {

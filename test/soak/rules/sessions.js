@@ -1,5 +1,4 @@
 const { teamOf } = require('../app/session-routes')
-const { TIMEOUT_MS } = require('../deployment')
 const { before, bindsIn, groupBy, lostMs, mayPrecede, ofType, overlap, succeeded } = require('./history')
 
 /** The second that `watch` promises, and half as much again for a machine that has no idle CPU. */
@@ -8,9 +7,6 @@ const WATCH_PATIENCE_MS = 1500
 // An operation's `signIn` is the one that gave it its id: a sign-in, or a rotation, which has a `signIn` of its own.
 const firstSignIn = (signIn) => (signIn.signIn ? firstSignIn(signIn.signIn) : signIn)
 const ledTo = (rotation, signIn) => Boolean(signIn) && (rotation === signIn || ledTo(rotation, signIn.signIn))
-
-/** The repeat of a rejected logout goes by Redis's clock, which it knows only to within the delay of a reply. */
-const reaches = (logout, signIn) => signIn.end + (succeeded(logout) ? 0 : TIMEOUT_MS) < logout.start
 
 /** The operations of each session, through all its ids, by the sign-in that began it. */
 const bySession = (operations) =>
@@ -44,7 +40,7 @@ function* logoutsAreFinal(history) {
     const [signOuts, rotations] = [ofType(uses, 'logout'), uses.filter(({ rotates }) => rotates)]
     // A request that found nobody signed in has asked for nothing.
     const foundUser = ({ body }) => body?.user
-    const certain = [...signOuts.filter(foundUser), ...forMany.filter((logout) => reaches(logout, first))]
+    const certain = [...signOuts.filter(foundUser), ...forMany.filter((logout) => first.end < logout.start)]
     const possible = [...signOuts, ...forMany.filter((logout) => !before(logout, first))]
 
     for (const read of ofType(uses, 'read')) {
