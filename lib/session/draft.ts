@@ -23,7 +23,7 @@ export interface Change {
   baseOverrides: Data | undefined
   mine: Snapshot
   origins: Map<Path, Origin>
-  stamps: string
+  newStamps: string
   /** The fields that were assigned since `base`. */
   assigned?: Set<string>
   /** Set if the user changes. With `startsOver`, one user replaces another, and nothing is merged in. */
@@ -41,7 +41,7 @@ export function editOf(baseText: string, text: string, origins: Map<Path, Origin
 }
 
 export function findStamps(baseText: string, text: string, origins: Map<Path, Origin>): string {
-  return origins.size ? stamp(editOf(baseText, text, origins).findReplaced()) : ''
+  return origins.size ? stamp(editOf(baseText, text, origins).findReassigned()) : ''
 }
 
 export function toDraft(settings: TimeoutSettings & { maxSize: number }, change: Change, current: Content): Draft {
@@ -53,14 +53,14 @@ export function toDraft(settings: TimeoutSettings & { maxSize: number }, change:
   // Outside a request, the app's cookie may be unknown.
   const keepsTimeouts = !writer.req && before.createdAt && maxAge === change.baseOverrides?.originalMaxAge
   const timeouts = keepsTimeouts ? before.timeouts : resolveTimeouts(settings, writer.appCookie.originalMaxAge, maxAge)
-  const replaced = addStamps(current.replaced, change.stamps)
+  const stamps = addStamps(current.stamps, change.newStamps)
   if (!signIn) {
     const left = stillLeft(before.left, change.wasAssigned)
     const isSameHeader = left === before.left && sameTimeouts(timeouts, before.timeouts)
     return {
       header: isSameHeader ? before : { ...before, timeouts, left },
       text,
-      replaced,
+      stamps,
       user: userOf(before),
       writer,
     }
@@ -69,14 +69,14 @@ export function toDraft(settings: TimeoutSettings & { maxSize: number }, change:
   const left = user === undefined && previous ? leftBy(previous, decode(text)) : undefined
   // A sign-in starts the absolute timeout anew.
   const createdAt = user === undefined ? before.createdAt : 0
-  return { header: { createdAt, timeouts, unsigned: before.unsigned, left }, text, replaced, user, writer }
+  return { header: { createdAt, timeouts, unsigned: before.unsigned, left }, text, stamps, user, writer }
 }
 
 function merge({ base, mine, origins, assigned, signIn }: Change, current: Content): Snapshot {
-  if ((current.text === base.text && current.replaced === base.replaced) || signIn?.startsOver) return mine
+  if ((current.text === base.text && current.stamps === base.stamps) || signIn?.startsOver) return mine
   const edit = editOf(base.text, mine.text, new Map(origins).set(COOKIE_PATH, 'assigned'))
-  const replacedByThem = pathsStampedSince(base.replaced, current.replaced)
-  const { cookie, ...fields } = edit.applyTo(decode(current.text), replacedByThem, assigned)
+  const reassignedByThem = pathsStampedSince(base.stamps, current.stamps)
+  const { cookie, ...fields } = edit.applyTo(decode(current.text), reassignedByThem, assigned)
   const overrides = cookie as Data | undefined
   return { text: encode(withCookie(fields, overrides)), overrides }
 }

@@ -22,10 +22,10 @@ export class Edit {
   ) {}
 
   /**
-   * Applies the edit to what other requests have stored since. `replacedByThem` are the results of their `findReplaced`.
+   * Applies the edit to what other requests have stored since. `reassignedByThem` are the results of their `findReassigned`.
    * The `assigned` fields of the session are written even if they have their old value.
    */
-  applyTo(theirs: Data, replacedByThem = new Set<Path>(), assigned = new Set<string>()): Data {
+  applyTo(theirs: Data, reassignedByThem = new Set<Path>(), assigned = new Set<string>()): Data {
     const mergeFields = (base: unknown, mine: unknown, theirs: unknown, path: Path, isAgreed: boolean): unknown => {
       const [baseFields, myFields, merged] = [fieldsOf(base), fieldsOf(mine), fieldsOf(theirs)]
       for (const name of baseFields.keys()) if (!myFields.has(name)) merged.delete(name)
@@ -49,7 +49,7 @@ export class Edit {
         return merges ? mergeFields(kind === kindOf(base) ? base : undefined, mine, theirs, path, true) : mine
       }
       // A change that was meant for one object must not land in the object that took its place, or bring it back.
-      const isGone = kind === kindOf(base) && (kind !== kindOf(theirs) || replacedByThem.has(path))
+      const isGone = kind === kindOf(base) && (kind !== kindOf(theirs) || reassignedByThem.has(path))
       if (isGone) return theirs
       return kind === kindOf(theirs) ? mergeFields(base, mine, theirs, path, false) : mine
     }
@@ -58,12 +58,12 @@ export class Edit {
   }
 
   /** The places at which the edit put another object in the place of one that it disagrees with. */
-  findReplaced(base: unknown = this.base, mine: unknown = this.mine, path = ROOT, found: Path[] = []): Path[] {
+  findReassigned(base: unknown = this.base, mine: unknown = this.mine, path = ROOT, found: Path[] = []): Path[] {
     const baseFields = fieldsOf(base)
     for (const [name, myValue] of fieldsOf(mine)) {
       const [baseValue, place] = [baseFields.get(name), pathTo(path, name)]
       if (!hasFields(myValue) || !hasFields(baseValue)) continue
-      if (!this.origins.has(place)) this.findReplaced(baseValue, myValue, place, found)
+      if (!this.origins.has(place)) this.findReassigned(baseValue, myValue, place, found)
       else if (!this.#agree(myValue, baseValue, place)) found.push(place)
     }
     return found

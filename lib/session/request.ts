@@ -67,7 +67,7 @@ export class RequestSession implements Hooks, SessionHolder {
   readonly #hasHiddenSession: boolean
   #hasRegenerated = false
   /** Whether the presented id is known to have been replaced, so that the browser has been sent a newer cookie. */
-  #isOutdated: boolean
+  #wasReplaced: boolean
   #wantsCookie = false
   #hasSentCookie = false
   readonly #gate: Gate | undefined
@@ -89,7 +89,7 @@ export class RequestSession implements Hooks, SessionHolder {
     this.#cameWithUser = Boolean(loaded?.header.device?.user)
     this.#hasHiddenSession = readOnly ? readOnly === 'outage' : loaded !== undefined && isRotated(loaded)
     const marker = loaded?.header.marker
-    this.#isOutdated = marker !== undefined
+    this.#wasReplaced = marker !== undefined
     visit.loadedOverrides = loaded?.data.cookie
     if (presented && loaded && (!marker || marker.status === 'readable')) this.#attach(presented.id, loaded)
     else this.#attach(context.generateId(req), undefined)
@@ -204,7 +204,7 @@ export class RequestSession implements Hooks, SessionHolder {
     // Even a failed response must tell the client of an id that an earlier save has given the session.
     const isDue = this.#tracked.hasClaimedId
       ? this.#wantsCookie || (gate.failed && this.visit.usesCookie)
-      : this.#wantsCookie && !this.#isOutdated
+      : this.#wantsCookie && !this.#wasReplaced
     if (!isDue || !this.#isLive || !sendCookie(this.context, this.visit, this.#tracked)) return
     this.#hasSentCookie = true
     makePrivate(gate.res)
@@ -284,12 +284,12 @@ export class RequestSession implements Hooks, SessionHolder {
     const isResend = tracked.id === presented.id
     if (this.#hasRegenerated && !isResend)
       return this.#settlePendingMarker(presented.id).catch((error) => this.onError(error))
-    if (!this.#wantsCookie || this.#isOutdated || (isResend && isCurrent(tracked.seenIn))) return undefined
+    if (!this.#wantsCookie || this.#wasReplaced || (isResend && isCurrent(tracked.seenIn))) return undefined
     // A new session needs its cookie even if Redis does not answer. One that the browser has can wait.
     this.#wantsCookie = !isResend
     return store.load(presented.id, false).then(
       (found) => {
-        this.#isOutdated = found?.header.marker !== undefined
+        this.#wasReplaced = found?.header.marker !== undefined
         this.#wantsCookie ||= found !== undefined
       },
       (error) => this.onError(error),
@@ -299,14 +299,14 @@ export class RequestSession implements Hooks, SessionHolder {
   /** Tells the requests that wait at the old id that no sign-in followed `regenerate()`. */
   async #settlePendingMarker(id: string): Promise<void> {
     const { oldIds } = this.context.store
-    const earlierSignIn = await (this.#isLive ? oldIds.mark(id, undefined) : oldIds.deletePending(id))
-    this.#isOutdated = earlierSignIn !== undefined
+    const earlierSignIn = await (this.#isLive ? oldIds.leaveMarker(id, undefined) : oldIds.deletePending(id))
+    this.#wasReplaced = earlierSignIn !== undefined
   }
 
   /** What was stored under an id that the client is not told is as lost as what was not stored. */
   #refuseLostChanges(status: number): Wait {
     const { id, hasClaimedId, isDropped, changes } = this.#tracked
-    const isUnreachable = this.#isOutdated && !hasClaimedId && id !== this.visit.presented?.id && this.#isLive
+    const isUnreachable = this.#wasReplaced && !hasClaimedId && id !== this.visit.presented?.id && this.#isLive
     const isLost = isDropped || (isUnreachable && Object.keys(changes.fields()).length > 0)
     return isLost ? refuseSuccess(this.req, status) : undefined
   }

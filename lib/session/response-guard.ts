@@ -2,8 +2,7 @@ import type { Request, Response } from 'express'
 import { addHooks, type Gate, type Hooks, type Wait } from '../http/gate'
 import { makePrivate } from '../http/headers'
 import type { StoreAdapter } from './adapter'
-import { needsSecure } from './cookie/cookie'
-import { seemsHttps } from './cookie/protocol'
+import { isSecureCookie } from './cookie/protocol'
 import { withStatus } from './errors'
 import { refuseSuccess } from './request'
 
@@ -67,7 +66,7 @@ class ResponseGuard implements Hooks {
     if (!session || !line.includes(encodeURIComponent(`s:${sessionID}.`))) return line
     if (this.#isOutdated) return undefined
     this.#hasCookie = true
-    const isSecure = needsSecure(session.cookie) || (session.cookie.secure ?? seemsHttps(this.req, undefined))
+    const isSecure = isSecureCookie(session.cookie, this.req, undefined)
     return isSecure && !/; Secure(;|$)/.test(line) ? `${line}; Secure` : line
   }
 }

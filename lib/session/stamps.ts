@@ -10,10 +10,10 @@ export function stamp(paths: Path[]): string {
   return paths.map((path) => path + suffix).join()
 }
 
-export function addStamps(replaced: string, stamps: string): string {
-  if (!stamps) return replaced
+export function addStamps(stamps: string, added: string): string {
+  if (!added) return stamps
   const byPath = new Map<number, string>()
-  for (const entry of replaced ? `${replaced},${stamps}`.split(',') : stamps.split(',')) {
+  for (const entry of stamps ? `${stamps},${added}`.split(',') : added.split(',')) {
     byPath.delete(Number.parseInt(entry, 10))
     byPath.set(Number.parseInt(entry, 10), entry)
   }

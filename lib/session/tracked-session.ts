@@ -72,7 +72,7 @@ export class TrackedSession {
     this.#base = loaded ?? {
       header: { createdAt: 0, timeouts: store.records.appTimeouts },
       text: EMPTY_TEXT,
-      replaced: '',
+      stamps: '',
     }
   }
 
@@ -98,7 +98,7 @@ export class TrackedSession {
   }
 
   save(): Promise<void> {
-    return this.#inTurn(() => this.#save())
+    return this.#inOrder(() => this.#save())
   }
 
   /** Returns no promise if there is nothing to save. A new session that has no fields is saved only if `savesEmpty`. */
@@ -115,12 +115,12 @@ export class TrackedSession {
     }
     if (isUnsaved ? !Object.keys(state.fields).length : state.text === (this.#attempted ?? this.#base.text))
       return undefined
-    return this.isBusy ? this.save() : this.#inTurn(() => this.#save(state))
+    return this.isBusy ? this.save() : this.#inOrder(() => this.#save(state))
   }
 
   /** Resolves with what `change` returned for the data that was stored. */
   update<Result>(change: (data: Data) => Result): Promise<Result> {
-    return this.#inTurn(async () => {
+    return this.#inOrder(async () => {
       if (this.stored) await this.#save()
       const { stored } = this
       if (this.ended) throw this.#takeFailure()
@@ -141,7 +141,7 @@ export class TrackedSession {
 
   /** Moves the session to `newId`, with the changes that have not been saved. */
   rotate(newId: string): Promise<void> {
-    return this.#inTurn(async () => {
+    return this.#inOrder(async () => {
       if (this.stored && !this.isReadOnly) await this.#save(undefined, newId)
       else this.id = newId
       this.#assertKept()
@@ -149,25 +149,25 @@ export class TrackedSession {
   }
 
   reload(): Promise<void> {
-    return this.#inTurn(async () => {
+    return this.#inOrder(async () => {
       const loaded = this.ended ? undefined : await this.store.load(this.id, !this.holder.passive)
       if (!loaded || loaded.header.marker) throw endedError()
       this.stored = this.#base = loaded
       this.#attempted = undefined
       this.overrides = loaded.data.cookie as Data | undefined
-      this.#replaceData(loaded.data)
+      this.#setData(loaded.data)
       this.changes.forgetAssignments()
     })
   }
 
   /** Gives up the changes that have not been saved. */
   revert(): void {
-    this.#replaceData(decode(this.#base.text))
+    this.#setData(decode(this.#base.text))
   }
 
   /** `logOut` ends what is stored. */
   end(logOut: (stored: Stored) => Promise<void>): Promise<void> {
-    return this.#inTurn(async () => {
+    return this.#inOrder(async () => {
       if (this.stored && !this.isReadOnly) await logOut(this.stored)
       this.ended = true
       this.isDropped = false
@@ -180,7 +180,7 @@ export class TrackedSession {
   }
 
   /** Runs operations in the order in which the app called them, even if it does not wait for each. */
-  #inTurn<Result>(operation: () => Promise<Result>): Promise<Result> {
+  #inOrder<Result>(operation: () => Promise<Result>): Promise<Result> {
     const result = this.#running ? this.#running.then(operation, operation) : operation()
     const finish = () => {
       if (this.#running === result) this.#running = undefined
@@ -205,14 +205,14 @@ export class TrackedSession {
     const { origins, commit } = this.changes.findOrigins(mine.fields)
     const { user, own } = this.#identify(mine, origins)
     if (own) {
-      this.#replaceData(own)
+      this.#setData(own)
       mine = this.#capture()
       this.#attempted = mine.text
     }
     const signIn = user === this.#user ? undefined : { user, startsOver: Boolean(own && this.#user) }
     const signsIn = signIn?.user !== undefined
-    const stamps = stored && !own ? findStamps(base.text, mine.text, origins) : ''
-    const change = this.#changeOf(base, mine, origins, stamps)
+    const newStamps = stored && !own ? findStamps(base.text, mine.text, origins) : ''
+    const change = this.#changeOf(base, mine, origins, newStamps)
     change.signIn = signIn
     change.assigned = assigned
     const newId = rotatesTo ?? ((signsIn && holder.idAfterSignIn?.(this)) || id)
@@ -235,7 +235,7 @@ export class TrackedSession {
     this.hasClaimedId ||= signsIn || newId !== id
     // The base leaves out what was merged in from other requests, since this request's object does not have it.
     const { header } = isNewSignIn || !stored ? outcome.stored : base
-    this.#finish({ header, text: mine.text, replaced: addStamps(base.replaced, stamps) })
+    this.#finish({ header, text: mine.text, stamps: addStamps(base.stamps, newStamps) })
   }
 
   async #updateStored<Result>(change: (data: Data) => Result): Promise<Result> {
@@ -249,8 +249,8 @@ export class TrackedSession {
       if (tryFindUser(settings.userId, fields) !== user) throw CHANGES_USER
       const mine = { text: this.#encode(fields, overrides), overrides }
       const { origins } = changes.findOrigins(fields)
-      const stamps = findStamps(current.text, mine.text, origins)
-      last = { result, fields, draft: toDraft(settings, this.#changeOf(current, mine, origins, stamps), current) }
+      const newStamps = findStamps(current.text, mine.text, origins)
+      last = { result, fields, draft: toDraft(settings, this.#changeOf(current, mine, origins, newStamps), current) }
       return last.draft
     }
     const outcome = await this.#write({ id: this.id, newId: this.id, oldId: undefined }, apply, false)
@@ -260,13 +260,13 @@ export class TrackedSession {
     const now = this.#capture()
     const edit = editOf(this.#base.text, now.text, this.changes.findOrigins(now.fields).origins)
     this.changes.replace(edit.applyTo(decode(text)))
-    this.#finish({ header: outcome.stored.header, text, replaced: last.draft.replaced })
+    this.#finish({ header: outcome.stored.header, text, stamps: last.draft.stamps })
     return last.result
   }
 
-  #changeOf(base: Content, mine: Snapshot, origins: Map<Path, Origin>, stamps: string): Change {
+  #changeOf(base: Content, mine: Snapshot, origins: Map<Path, Origin>, newStamps: string): Change {
     const wasAssigned = (name: string) => this.#wasAssigned(name)
-    return { writer: this.holder, base, baseOverrides: this.overrides, mine, origins, stamps, wasAssigned }
+    return { writer: this.holder, base, baseOverrides: this.overrides, mine, origins, newStamps, wasAssigned }
   }
 
   #write(ids: Ids, apply: Write['apply'], changesUser: boolean): Promise<Outcome> {
@@ -352,7 +352,7 @@ export class TrackedSession {
     return name === 'cookie' ? hasAssignedAge(this.changes.session.cookie) : this.changes.wasAssigned(name)
   }
 
-  #replaceData(data: Data): void {
+  #setData(data: Data): void {
     const { session } = this.changes
     this.changes.replace(data)
     if (isData(session.cookie) && !isSame(this.#findOverrides(), data.cookie))

@@ -82,11 +82,6 @@ export function formatAttributes(cookie: CookieAttributes, secure: boolean, slac
   return lastFormatted.text
 }
 
-/** Browsers drop a cookie that has `SameSite=None` or `Partitioned` without `Secure`. */
-export function needsSecure({ sameSite, partitioned }: UncheckedAttributes): boolean {
-  return Boolean(partitioned) || (typeof sameSite === 'string' && sameSite.toLowerCase() === 'none')
-}
-
 /** Gives the kit's cookie, or express-session's, these attributes. */
 export function assignCookie(cookie: Data, attributes: CookieAttributes): void {
   const { originalMaxAge } = attributes

@@ -43,7 +43,7 @@ const cookieOptions = {
 }
 
 /** The parsed `cookie` option. */
-export interface CookieSettings {
+interface CookieSettings {
   /** Null if there is none, or if it differs from request to request because a function or a date gives it. */
   maxAge: number | null
   forRequest(req: Request): AppCookie

@@ -26,6 +26,16 @@ export function isHttps(req: Request, proxy: boolean | undefined): boolean {
   return proxy === undefined ? req.secure === true : proxy && matches(req.headers['x-forwarded-proto'], FIRST_IS_HTTPS)
 }
 
+/** Whether a cookie gets `Secure`. Browsers drop one that has `SameSite=None` or `Partitioned` without it. */
+export function isSecureCookie(
+  { secure, sameSite, partitioned }: { secure?: unknown; sameSite?: unknown; partitioned?: unknown },
+  req: Request,
+  proxy: boolean | undefined,
+): boolean {
+  if (partitioned || (typeof sameSite === 'string' && sameSite.toLowerCase() === 'none')) return true
+  return Boolean(secure ?? seemsHttps(req, proxy))
+}
+
 /** Believes any proxy, unless `proxy` is false. A client that forges the header only makes its own cookie stricter. */
 export function seemsHttps(req: Request, proxy: boolean | undefined): boolean {
   return (proxy !== false && proxySaysHttps(req.headers)) || isHttps(req, proxy)

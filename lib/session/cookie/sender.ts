@@ -6,10 +6,10 @@ import { isSame } from '../merge'
 import type { SessionStore } from '../store/store'
 import { slackOf } from '../store/timeouts'
 import type { TrackedSession } from '../tracked-session'
-import { formatAttributes, needsSecure } from './cookie'
+import { formatAttributes } from './cookie'
 import type { CookieHeader, PresentedCookie } from './header'
 import type { AppCookie } from './options'
-import { isHttps, seemsHttps } from './protocol'
+import { isHttps, isSecureCookie } from './protocol'
 
 /** A response with one of these is meant for a CDN. */
 const SHARED = /(^|,)\s*(public|s-maxage)\b/i
@@ -66,7 +66,7 @@ export function sendCookie(context: CookieContext, visit: Visit, tracked: Tracke
     store.redis.report(new KitError('ERK_INSECURE_REQUEST', message))
     return false
   }
-  const isSecure = needsSecure(cookie) || (cookie.secure ?? seemsHttps(req, settings.proxy))
+  const isSecure = isSecureCookie(cookie, req, settings.proxy)
   const secret = secretFor(context, visit, tracked)
   const isResend = tracked.id === presented?.id && secret === presented.secret
   const signed = isResend ? presented : cookieHeader.issue(tracked.id, secret)

@@ -16,7 +16,7 @@ import type { OldSession } from './source'
 interface Extras {
   text?: string | undefined
   left?: Header['left']
-  replaced?: string | undefined
+  stamps?: string | undefined
 }
 
 export interface Converted {
@@ -41,7 +41,7 @@ export function fromOldSession({ settings, appMaxAge }: SessionStore, old: OldSe
     const device = deriveDevice(id, kit.left ? undefined : parseOptionalUserId(settings.userId(fields)))
     const timeouts = resolveTimeouts(settings, appMaxAge, overrides?.originalMaxAge)
     const header = { createdAt: 0, timeouts, unsigned, device, left: kit.left }
-    return { session: { header, text, replaced: kit.replaced ?? '', line: '', revision, data: decode(text) } }
+    return { session: { header, text, stamps: kit.stamps ?? '', line: '', revision, data: decode(text) } }
   } catch (error) {
     // JSON.parse quotes its input in its errors, and session data must not reach a log.
     const cause = (error as Error | undefined)?.name === 'SyntaxError' ? new SyntaxError('Not JSON') : error
@@ -50,11 +50,11 @@ export function fromOldSession({ settings, appMaxAge }: SessionStore, old: OldSe
 }
 
 /** Instances that still run express-session expect all of the cookie's attributes in the data. */
-export function toOldData({ header: { left }, text, replaced, writer }: Draft): Data {
+export function toOldData({ header: { left }, text, stamps, writer }: Draft): Data {
   const data = decode(text)
-  const kit: Extras = { text: text.startsWith('{') ? undefined : text, left, replaced: replaced || undefined }
+  const kit: Extras = { text: text.startsWith('{') ? undefined : text, left, stamps: stamps || undefined }
   const cookie = toExpressCookie({ ...writer.appCookie, ...(data.cookie as object) })
-  return { ...data, cookie: kit.text || left || replaced ? { ...cookie, kit } : cookie }
+  return { ...data, cookie: kit.text || left || stamps ? { ...cookie, kit } : cookie }
 }
 
 /** For the old instances. They could never store a BigInt, so they get it as text. */

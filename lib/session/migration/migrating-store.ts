@@ -189,8 +189,8 @@ class MigratingStore extends SessionStore {
     throw tooSlowError()
   }
 
-  #toUnmoved(id: string, { header, text, replaced, user }: Draft, revision: string): Stored {
+  #toUnmoved(id: string, { header, text, stamps, user }: Draft, revision: string): Stored {
     const unmoved = { ...withoutEntries(header), unsigned: this.acceptsUnsigned, device: deriveDevice(id, user) }
-    return { header: unmoved, text, replaced, line: '', revision }
+    return { header: unmoved, text, stamps, line: '', revision }
   }
 }

@@ -15,7 +15,7 @@ export interface Group {
 }
 
 /** The parsed `indexes` option. */
-export type Finders = Map<string, Finder> | undefined
+type Finders = Map<string, Finder> | undefined
 
 /** Throws if an index fails on the data, unless it `isStored`: that must stay readable, so such an index is left out. */
 export function groupsOf(finders: Finders, user: string | undefined, data: Data, isStored = true): Group[] {

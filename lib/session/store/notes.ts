@@ -6,7 +6,7 @@ import { MAX_COOKIE_AGE_MS } from './timeouts'
 const WRITE_INTERVAL_MS = 60_000
 
 /** What the instances of an app have noted of the sessions under one prefix. */
-export interface Facts {
+interface Facts {
   hasSessions: boolean
   /** Whether a session has ever had a user that the kit could find. */
   hasUsers: boolean

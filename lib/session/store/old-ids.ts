@@ -18,7 +18,7 @@ const MARKER_MS = 10_000
 const MAX_WAIT_MS = 1000
 const RETRY_MS = 20
 /** A marker changes at most three times: from none to pending, to anonymous and to a sign-in. */
-const MAX_MARK_ATTEMPTS = 5
+const MAX_MARKER_ATTEMPTS = 5
 
 /** What a marker that is not readable keeps for a second click of the same change. */
 export interface Move {
@@ -63,22 +63,22 @@ export class OldIds {
     const header = this.header(successor ? { status: 'closed', successor } : { status: 'anonymous' })
     const move: Move = { previous: device?.handle ?? '' }
     if (userOf(old.header) === userOf(next)) move.newId = newId
-    return { header, text: JSON.stringify(move), replaced: '' }
+    return { header, text: JSON.stringify(move), stamps: '' }
   }
 
   /**
    * Notes under the id that a client sent that it has been given a new session: that of `successor`, or an anonymous one.
    * Resolves with the device of an earlier sign-in that has replaced the id, whose marker then stays.
    */
-  async mark(id: string, successor: Device | undefined): Promise<Device | undefined> {
+  async leaveMarker(id: string, successor: Device | undefined): Promise<Device | undefined> {
     let current: Loaded | undefined
-    for (let attempt = 0; attempt < MAX_MARK_ATTEMPTS && !current?.header.marker?.successor; attempt++) {
+    for (let attempt = 0; attempt < MAX_MARKER_ATTEMPTS && !current?.header.marker?.successor; attempt++) {
       const pending = current?.header.marker?.status === 'pending' && current.text !== EMPTY_TEXT ? current : undefined
       const header = this.header(successor ? { status: 'closed', successor } : { status: 'anonymous' })
       const marker =
         pending && successor
           ? { ...pending, header: this.header({ status: 'readable', successor }, pending.header) }
-          : { header, text: EMPTY_TEXT, replaced: '' }
+          : { header, text: EMPTY_TEXT, stamps: '' }
       const result = await this.records.write(id, current?.revision ?? NO_RECORD, marker)
       if (result.stored) return undefined
       current = result.current

@@ -1,7 +1,7 @@
 // A record is the Redis string that holds one session. docs/internals/sessions.md describes the format:
 //
 //     createdAt,idle,absolute,b["handle","user",{"indexed":[...],"left":[...]}]
-//     #replaced
+//     #stamps
 //     {"userId":42}
 import type { EvalScript } from '../../redis/deletions'
 import type { ScopedClient } from '../../redis/scoped-client'
@@ -46,7 +46,7 @@ export interface Content {
   /** The encoded data. */
   text: string
   /** The latest places at which one object took the place of another, as `path:stamp` with commas between them. */
-  replaced: string
+  stamps: string
 }
 
 export interface ParsedLine {
@@ -67,7 +67,7 @@ export interface Loaded extends Stored {
 /** `current` is what a compare-and-set found in place of the revision that it expected. */
 export type Swap = { stored: Stored } | { stored?: undefined; current: Loaded | undefined }
 
-export interface WriteOptions {
+interface WriteOptions {
   /** `'keep'` leaves the expiry as it is. Without a TTL, the record slides. */
   ttl?: 'keep' | number | undefined
   /** Whether to write even if Redis is out of memory, as a sign-out must. */
@@ -210,14 +210,14 @@ export class Records {
     options: WriteOptions = {},
     line?: string,
   ): Promise<Swap> {
-    const { text, replaced } = content
+    const { text, stamps } = content
     let { header } = content
     line ??= this.#format(header)
-    const body = replaced ? `#${replaced}\n${text}` : text
+    const body = stamps ? `#${stamps}\n${text}` : text
     const reply = await this.#write(id, expected, line + body, options)
     if (typeof reply !== 'number') return { current: this.#parse(id, reply) }
     if (reply) [header, line] = [{ ...header, createdAt: reply }, reply + line.slice(1)]
-    return { stored: { header, text, replaced, line, revision: line + body } }
+    return { stored: { header, text, stamps, line, revision: line + body } }
   }
 
   /**
@@ -297,11 +297,11 @@ export function userOf(header: Header | undefined): string | undefined {
 export function parseAs(record: string, { line, header }: ParsedLine): Loaded | undefined {
   if (!record.startsWith(line)) return undefined
   const textStart = record[line.length] === '#' ? record.indexOf('\n', line.length) + 1 : line.length
-  const replaced = record.slice(line.length + 1, textStart - 1)
+  const stamps = record.slice(line.length + 1, textStart - 1)
   const text = record.slice(textStart)
   try {
     const data = decode(text)
-    return isData(data) ? { header, text, replaced, line, revision: record, data } : undefined
+    return isData(data) ? { header, text, stamps, line, revision: record, data } : undefined
   } catch {
     // The error is dropped because JSON.parse quotes its input, and session data must not reach a log.
     return undefined

@@ -47,7 +47,7 @@ export async function changeId(store: SessionStore, ids: Ids, write: Write, chan
   try {
     return await moveSession(store, ids, write, changesUser)
   } catch (error) {
-    // The previous user asked to be replaced, so this logout is repeated once Redis is back.
+    // The previous user was to be signed out, so this logout is repeated once Redis is back.
     if (isOutage(error) && changesUser && write.base.header.device?.user)
       store.signOut(ids.id, write.lastKnown).catch(() => {})
     throw error
@@ -139,7 +139,7 @@ async function join(
 async function finishSignIn(store: SessionStore, ids: Ids, draft: Draft, stored: Stored): Promise<Outcome> {
   const { device } = stored.header
   if (!device?.user || draft.header.device) return { status: 'saved', stored }
-  const earlier = ids.oldId === undefined ? undefined : await store.oldIds.mark(ids.oldId, device)
+  const earlier = ids.oldId === undefined ? undefined : await store.oldIds.leaveMarker(ids.oldId, device)
   const joined = earlier?.user === device.user && (await join(store, ids, earlier, draft))
   if (joined) await store.indexes.discard(store.indexes.entriesOf(stored.header))
   else if (store.settings.maxPerUser) await store.logouts.trim(device, store.settings.maxPerUser)
