@@ -3,41 +3,53 @@
 // address or the other ordinary headers: logs, limits, cors and compression read those of every request.
 import type { IncomingHttpHeaders, IncomingMessage } from 'node:http'
 
-const PREFERENCES = 'accept-language cf-ipcountry cloudfront-viewer-country x-vercel-ip-country dnt save-data sec-gpc'
+const NAMES = [
+  'accept-language',
+  'cf-ipcountry',
+  'cloudfront-viewer-country',
+  'x-vercel-ip-country',
+  'dnt',
+  'save-data',
+  'sec-gpc',
+]
 const WATCHED = Symbol('preferences')
 
 interface Watched {
-  [WATCHED]: { values: IncomingHttpHeaders; read: string[] }
+  [WATCHED]: { values: unknown[]; read: string[] }
 }
 type WatchedRequest = IncomingMessage & Partial<Watched>
 
 /** All requests share these accessors, so that their headers keep one shape. */
-const ACCESSORS = PREFERENCES.split(' ').map((name) => ({
-  name,
+const ACCESSORS = NAMES.map((name, index) => ({
   configurable: true,
   enumerable: true,
   get(this: Watched) {
     const { values, read } = this[WATCHED]
     if (!read.includes(name)) read.push(name)
-    return values[name]
+    return values[index]
   },
-  set(this: Watched, value: string) {
-    this[WATCHED].values[name] = value
+  set(this: Watched, value: unknown) {
+    this[WATCHED].values[index] = value
   },
 }))
 
 export function watchPreferences(req: WatchedRequest): void {
   const { headers } = req
-  for (const accessor of ACCESSORS) {
-    const value = headers[accessor.name]
-    if (value === undefined) continue
-    if (!req[WATCHED]) {
-      req[WATCHED] = { values: {}, read: [] }
-      Object.defineProperty(headers, WATCHED, { value: req[WATCHED] })
+  if (!Object.keys(headers).some((name) => NAMES.includes(name))) return
+  const values: unknown[] = []
+  // V8 makes a slow hash table of an object whose field turns into an accessor. But HTTP/2's headers cannot be replaced.
+  const watched: IncomingHttpHeaders = req.httpVersionMajor === 2 ? headers : {}
+  for (const name in headers) {
+    const index = NAMES.indexOf(name)
+    if (index < 0) watched[name] = headers[name]
+    else {
+      values[index] = headers[name]
+      Object.defineProperty(watched, name, ACCESSORS[index] as PropertyDescriptor)
     }
-    req[WATCHED].values[accessor.name] = value
-    Object.defineProperty(headers, accessor.name, accessor)
   }
+  req[WATCHED] = { values, read: [] }
+  Object.defineProperty(watched, WATCHED, { value: req[WATCHED] })
+  if (watched !== headers) req.headers = watched
 }
 
 /** The preferences that the request has, and that have been read. */

@@ -7,7 +7,8 @@ import type { Request } from 'express'
 import { serialize } from '../shared/serializer'
 import { CREDENTIAL_HEADERS } from './credentials'
 
-const words = (text: string) => text.trim().split(/\s+/)
+/** As the keys of an object, the words are strings that V8 compares by address. */
+const words = (text: string) => Object.keys(Object.fromEntries(text.split(/\s+/).map((word) => [word, true])))
 
 /** The cache itself answers for these headers, or has them in every key. */
 const PROTOCOL_HEADERS = new Set(
@@ -39,8 +40,8 @@ const USUAL_FIELDS = new Set([
   ...Object.keys(new IncomingMessage(undefined as never)),
   ...words('app baseUrl connection headers next originalUrl params parser query res route session sessionStore'),
 ])
-/** Private fields, and those for logs. They differ for each request, and say nothing of who is asking. */
-const LOG_FIELD = /^(_|(id|log|logger|startTime|(req|request|trace|span|correlation)_?(id|time))$)/i
+/** The fields for logs. They differ for each request, and say nothing of who is asking. */
+const LOG_FIELD = /^(id|log|logger|startTime|(req|request|trace|span|correlation)_?(id|time))$/i
 /** What Node, the router, body parsers and morgan keep on `req` for themselves. */
 const INTERNAL_FIELD = /^_(events|parsed|read|body$|startAt$)/
 /** Who has these is settled by the rules for credentials and bodies, or by the request's being detached. */
@@ -65,24 +66,27 @@ export function findUnusualHeaders(headers: IncomingHttpHeaders, exempt: string[
   return names
 }
 
-/** Like `findAddedFields`, with those whose name begins with an underscore or that are not enumerable. */
+/** The names of what earlier middleware has put on `req` or `res.locals`, private and hidden fields too. */
 export function findFieldsToWatch(target: object, isRequest: boolean): string[] {
   const isUsual = (name: string) => isRequest && (USUAL_FIELDS.has(name) || INTERNAL_FIELD.test(name))
   return Object.getOwnPropertyNames(target).filter((name) => !isUsual(name) && !LOG_FIELD.test(name.replace(/^_+/, '')))
 }
 
-/** The names of what earlier middleware has put on `req` or `res.locals`. */
-export function findAddedFields(target: object, isRequest: boolean): string[] {
-  return Object.keys(target).filter((name) => !(isRequest && USUAL_FIELDS.has(name)) && !LOG_FIELD.test(name))
-}
-
 /** A read of a missing field cannot be noticed, so requests share a page only if they have the same fields. */
 export function listFields(req: Request): string[] {
   const locals = req.res?.locals ?? {}
-  const isSet = (target: object, name: string) => !OPTIONAL_FIELDS.has(name) && Reflect.get(target, name) !== undefined
-  const names = findAddedFields(req, true).filter((name) => isSet(req, name))
-  for (const name of findAddedFields(locals, false)) if (isSet(locals, name)) names.push(`.${name}`)
+  const names: string[] = []
+  for (const name of Object.keys(req)) if (!USUAL_FIELDS.has(name) && isListed(req, name)) names.push(name)
+  for (const name of Object.keys(locals)) if (isListed(locals, name)) names.push(`.${name}`)
   return names
+}
+
+function isListed(target: object, name: string): boolean {
+  return !isPrivateOrForLogs(name) && !OPTIONAL_FIELDS.has(name) && Reflect.get(target, name) !== undefined
+}
+
+function isPrivateOrForLogs(name: string): boolean {
+  return name[0] === '_' || LOG_FIELD.test(name)
 }
 
 /** Whether earlier middleware has made `req.query` say something other than the URL. */
@@ -98,9 +102,8 @@ export function describeValue(value: unknown, isField = false): string {
     return serialize(value, () => NOT_DATA)
   } catch {
     if (isField || typeof value !== 'object') return typeof value
-    return JSON.stringify(
-      findAddedFields(value as object, false).map((name) => describeValue(Reflect.get(value as object, name), true)),
-    )
+    const names = Object.keys(value as object).filter((name) => !isPrivateOrForLogs(name))
+    return JSON.stringify(names.map((name) => describeValue(Reflect.get(value as object, name), true)))
   }
 }
 

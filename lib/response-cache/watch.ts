@@ -1,16 +1,16 @@
 import type { Socket } from 'node:net'
 import type { Request } from 'express'
-import { getOrAdd } from '../shared/maps'
 import { describeValue, findFieldsToWatch } from './traits'
 
+const WATCHED = Symbol('watched')
 /** A connection may serve several requests at once, so it has a watch for each. */
-const connections = new WeakMap<Socket, { address: string | undefined; watches: Set<Watch> }>()
+type WatchedSocket = Socket & { [WATCHED]?: { address: string | undefined; watches: Watch[] } }
 
 /** All sockets share this getter. With one each they would differ in shape, which slows all that Node does with them. */
 const ADDRESS_FIELD = {
   configurable: true,
-  get(this: Socket) {
-    const { address, watches = [] } = connections.get(this) ?? {}
+  get(this: Required<Pick<WatchedSocket, typeof WATCHED>>) {
+    const { address, watches } = this[WATCHED]
     for (const watch of watches) watch.noteField('req.socket', address)
     return address
   },
@@ -37,7 +37,7 @@ export class Watch {
   /** The traits that the handler has no part in from now on. */
   ignored: string[] = []
   #isWatching = true
-  readonly #peers: Set<Watch> | undefined
+  readonly #peers: Watch[] = []
 
   /** `more` names other fields of `req` that count. */
   constructor(req: Request, more: string[]) {
@@ -62,19 +62,13 @@ export class Watch {
     if (req.httpVersionMajor === 2)
       for (const name of ['socket', 'connection'])
         this.#intercept(req, name, () => this.noteField('req.socket', socket.remoteAddress))
-    else this.#peers = Watch.#watchAddress(socket).add(this)
+    else this.#peers = watchAddress(socket)
+    this.#peers.push(this)
   }
 
   stop(): void {
     this.#isWatching = false
-    this.#peers?.delete(this)
-  }
-
-  static #watchAddress(socket: Socket): Set<Watch> {
-    const create = () => ({ address: socket.remoteAddress, watches: new Set<Watch>() })
-    const { watches } = getOrAdd(connections, socket, create)
-    Object.defineProperty(socket, 'remoteAddress', ADDRESS_FIELD)
-    return watches
+    if (this.#peers.includes(this)) this.#peers.splice(this.#peers.indexOf(this), 1)
   }
 
   #noteHeader(name: string): void {
@@ -124,4 +118,11 @@ export class Watch {
       this.#isWatching = wasWatching
     }
   }
+}
+
+/** Returns the list of the watches that hear of each read of the socket's address. */
+function watchAddress(socket: WatchedSocket): Watch[] {
+  socket[WATCHED] ??= { address: socket.remoteAddress, watches: [] }
+  Object.defineProperty(socket, 'remoteAddress', ADDRESS_FIELD)
+  return socket[WATCHED].watches
 }
