@@ -6,7 +6,9 @@ import type { ScopedClient } from '../redis/scoped-client'
 import type { KitEvents } from '../shared/events'
 import { newToken } from './entry'
 import { type CacheKeys, labelsOf } from './keys'
+import type { Lease } from './lease'
 import { dropLocalCopies } from './local-tier'
+import { hasEntry } from './scripts'
 import { mapInSteps } from './tags'
 
 const EVENT = 'express-redis-kit:cache:invalidated'
@@ -44,9 +46,9 @@ export class Invalidation {
   }
 
   /** For a key whose entry a write has just replaced. If a failover undoes that write, the old entry must not return. */
-  madeFrom(key: string): Promise<void> {
+  madeFrom({ key, token }: Lease): Promise<void> {
     const tag = this.keys.keyTag(key)
-    return this.#run([[[key, tag], (evalScript) => this.#deleteTag(evalScript, [tag]), this.#deleteKey]], [tag])
+    return this.#run([[[key, tag, token], (evalScript) => this.#deleteTag(evalScript, [tag]), this.#deleteKey]], [tag])
   }
 
   tags(tags: string[]): Promise<void> {
@@ -104,10 +106,14 @@ export class Invalidation {
     this.redis.runDeletion([newToken()], repeatAndPublish).catch(() => {})
   }
 
-  /** The entry goes first. A load that read it before then is found in the log, or holds the tag's last version. */
-  readonly #deleteKey: Deletion = async (evalScript, [key, tag]) => {
+  /**
+   * The entry goes first. A load that read it before then is found in the log, or holds the tag's last version. The repeat
+   * of a write leaves the entry with that write's `token`, which proves that Redis has not lost it.
+   */
+  readonly #deleteKey: Deletion = async (evalScript, [key, tag, token]) => {
     dropLocalCopies(tag as string)
-    await Promise.all([unlink(evalScript, key), unlinkKey(evalScript, [this.keys.body(key)])])
+    const isWritten = token && (await evalScript(hasEntry, [key], [token]))
+    if (!isWritten) await Promise.all([unlink(evalScript, key), unlinkKey(evalScript, [this.keys.body(key)])])
     await this.#deleteTag(evalScript, [tag as string])
   }
 

@@ -106,6 +106,15 @@ export const readHolder = defineScript<string>(`return redis.call('GETRANGE', KE
 })
 
 /**
+ * KEYS: the entry. ARGV: an entry's token.
+ * Returns 1, or nil if the key holds anything else, or a load is running for it.
+ */
+export const hasEntry = defineScript<1 | null>(
+  `return redis.pcall('GETRANGE', KEYS[1], '0', '${LEASE_LENGTH + TOKEN_LENGTH - 1}') == '${NO_LEASE}' .. ARGV[1]`,
+  { distinct: 1, idempotent: true },
+)
+
+/**
  * KEYS: the entry. ARGV: the caller's token.
  * Returns 1, or nil if the caller has lost the lease.
  */

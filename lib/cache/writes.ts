@@ -17,7 +17,7 @@ export async function set(call: Call, item: Item, value: unknown): Promise<void>
   const content = toContent(value, item)
   const lease = await claim(call, item)
   await lease?.commit(content, [])
-  await (lease ? invalidate.madeFrom(item.key) : invalidate.key(item.key))
+  await (lease ? invalidate.madeFrom(lease) : invalidate.key(item.key))
 }
 
 /** Runs a write to the source, and stores what it returns if that is surely the latest value. */
@@ -51,7 +51,7 @@ export async function writeThrough(call: Call, item: Item, write: () => unknown)
     content,
     sources.filter(({ key }) => key !== item.key),
   )
-  await (lease?.hasReplaced ? invalidate.madeFrom(item.key) : invalidate.key(item.key)).catch(throwNotInvalidated)
+  await (lease?.hasReplaced ? invalidate.madeFrom(lease) : invalidate.key(item.key)).catch(throwNotInvalidated)
   if (notCacheable) throw notCacheable
   return decodeValue(content.body)
 }

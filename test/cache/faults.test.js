@@ -69,6 +69,21 @@ describe('in an outage', () => {
     await until(async () => (await get(other, 'new')) === 'new')
   })
 
+  test.each([
+    ['set', (key, value) => cache.set(key, value)],
+    ['writeThrough', (key, value) => cache.writeThrough(key, () => value)],
+  ])('after a reconnect, what %s stored stays, and an old value that has come back goes', async (_, write) => {
+    const large = 'x'.repeat(20_000)
+    await write('lost', 'old')
+    const [key] = await world.keys('c2')
+    const old = await world.redis.getBuffer(key)
+    await Promise.all([write('lost', 'new'), write('small', 'kept'), write('large', large)])
+    await world.redis.set(key, old, 'PX', 60_000)
+    proxy.dropConnections()
+    await until(async () => !(await world.redis.exists(key)))
+    await until(async () => (await cache.get('small')) === 'kept' && (await cache.get('large')) === large)
+  })
+
   test('a caller does not join a load that it cannot check', async () => {
     const loader = slowLoader('old')
     const first = cache.getOrLoad('k', loader)
