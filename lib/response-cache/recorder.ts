@@ -41,6 +41,9 @@ export class Recorder implements Hooks {
   #isPublished = false
   /** The handler's own status, once its head has come. */
   #status = 0
+  /** Where in the app the request was then. */
+  #route: unknown
+  #params: unknown
   /** The stale page that the handler has confirmed with a 304. */
   #confirmed: Page | undefined
   #changes!: HeadChanges
@@ -87,6 +90,8 @@ export class Recorder implements Hooks {
     const check = this.#check
     this.#publish()
     this.#status = res.statusCode
+    this.#route = visit.req.route
+    this.#params = visit.req.params
     if (this.#status >= 500) return this.#onServerError(gate)
 
     const confirmed = this.#status === 304 && run.body ? run.page : undefined
@@ -136,8 +141,8 @@ export class Recorder implements Hooks {
 
     const whole = this.#confirmed ? this.run.body : chunks.length === 1 ? chunks[0] : undefined
     const body = whole ?? Buffer.concat(chunks)
-    // An error handler may end a response that had begun. The status that it sets too late is the only sign of that.
-    const hasFailed = gate.failed || gate.status !== this.#status
+    const hasFailed =
+      gate.failed || gate.status !== this.#status || (!(this.#contentLength >= 0) && this.#hasLeftHandler)
     const hasLostSource = this.source?.destroyed && this.source.readableEnded === false
     const load = this.#stop()
     if (hasFailed || hasLostSource || (this.#contentLength >= 0 && this.#contentLength !== body.length))
@@ -157,6 +162,15 @@ export class Recorder implements Hooks {
 
   onHangUp(): void {
     this.#stop().handOver()
+  }
+
+  /**
+   * An error handler may end a response that had begun. It shows by a status that is set too late, or by this: Express
+   * gives each middleware its own `params`, and only a route changes `route`.
+   */
+  get #hasLeftHandler(): boolean {
+    const { params, route } = this.visit.req
+    return params !== this.#params && route === this.#route
   }
 
   /** Gives the client a 304, the confirmed page or a compressed body in place of the handler's, where one of those applies. */

@@ -6,6 +6,7 @@ const { gunzipSync } = require('node:zlib')
 const compression = require('compression')
 const cors = require('cors')
 const helmet = require('helmet')
+const express = require('express')
 const { counting, gate, sendFile, until, useSites, waiting } = require('../support')
 
 const world = useSites()
@@ -177,6 +178,22 @@ describe('a response cut short is not stored', () => {
     await site.get().catch(() => {})
     expect([await site.text(), await site.text()]).toEqual(['whole', 'whole'])
     expect(site.runs).toBe(2)
+  })
+
+  test.each(['a route', 'middleware'])("nor when an error handler's bare end follows the part of %s", async (kind) => {
+    const handler = (_req, res, next) => res.write('part', () => (++runs === 1 ? next(new Error()) : res.end(' two')))
+    let runs = 0
+    const router = express.Router()[kind === 'a route' ? 'get' : 'use']('/', handler)
+    const site = await world.site(() => {}, { after: [router, (_error, _req, res, _next) => res.end()] })
+    expect([await site.text(), await site.text(), await site.text()]).toEqual(['part', 'part two', 'part two'])
+    expect(runs).toBe(2)
+  })
+
+  test('but a page that middleware begins and a route ends is whole', async () => {
+    const begin = (_req, res, next) => next(void res.write('part'))
+    const site = await world.site(() => {}, { after: [begin, express.Router().get('/', (_req, res) => res.end())] })
+    await site.get()
+    expect(await site.get()).toMatchObject({ text: 'part', cache: expect.stringMatching(/^hit/) })
   })
 
   test.each([
