@@ -20,7 +20,7 @@ export function dropAllLocalCopies(): void {
   for (const tier of allTiers) tier.reset()
 }
 
-export interface Copy {
+interface Copy {
   bytes: Buffer
   /** When it was asked for, as a `performance.now()` time. */
   readAt: number

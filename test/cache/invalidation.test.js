@@ -7,6 +7,7 @@ const {
   times,
   until,
   useCaches,
+  withTwoCaches,
 } = require('../support')
 
 const WAYS = [
@@ -20,13 +21,12 @@ describe.each([
   ['one server', startTestRedis],
   ['Cluster', startCluster],
 ])('on %s', (_, start) => {
-  const world = useCaches(start)
+  const world = withTwoCaches(useCaches(start))
   let cache
   let other
-  beforeEach(async () => {
-    ;[cache, other] = await times(2, () => world.open())
+  beforeEach(() => {
+    ;({ cache, other } = world)
   })
-  afterEach(() => expect(world.errors).toEqual([]))
 
   describe.each(WAYS)('invalidation by %s', (way, options, invalidate) => {
     const get = (loader, from = cache) => from.getOrLoad('k', loader, options)

@@ -12,6 +12,7 @@ const {
   until,
   useSites,
   waiting,
+  withTwoCaches,
 } = require('../support')
 const { PROTOCOLS } = require('../support/protocols')
 
@@ -26,16 +27,15 @@ describe.each([
   ['one server', startTestRedis],
   ['Cluster', startCluster],
 ])('on %s', (_, start) => {
-  const world = useSites(start)
+  const world = withTwoCaches(useSites(start))
   let role
   let cache
   let other
   const getRole = (options) => cache.getOrLoad('role', () => role, { tags: ['users'], ...options })
-  beforeEach(async () => {
+  beforeEach(() => {
     role = 'admin'
-    ;[cache, other] = await times(2, () => world.open())
+    ;({ cache, other } = world)
   })
-  afterEach(() => expect(world.errors).toEqual([]))
 
   describe.each(WAYS)('an invalidation by %s', (_, invalidate) => {
     const demote = () => {

@@ -1,13 +1,12 @@
 const slotOf = require('cluster-key-slot')
-const { moveSlot, ownerOf, slowLoader, startCluster, times, useSites } = require('../support')
+const { moveSlot, ownerOf, slowLoader, startCluster, times, useSites, withTwoCaches } = require('../support')
 
-const world = useSites(startCluster)
+const world = withTwoCaches(useSites(startCluster))
 let cache
 let other
-beforeEach(async () => {
-  ;[cache, other] = await times(2, () => world.open())
+beforeEach(() => {
+  ;({ cache, other } = world)
 })
-afterEach(() => expect(world.errors).toEqual([]))
 
 /** Runs `work` while the slot of `hashTag` is being moved. If it has keys, one of them has already gone over. */
 async function whileMoving(hashTag, work) {

@@ -120,16 +120,18 @@ describe('keepFresh', () => {
   })
 
   test('a process that starts later keeps to the schedule', async () => {
-    const run = async (value) => {
+    const run = async (value, expected) => {
       const job = cache.keepFresh('k', () => value, { every: '1h' })
-      // A miss takes longer than the job's read and its request for the lease.
-      await cache.getOrLoad(value, () => 1)
+      // The first `get` shares the job's read, so the job has decided before it is stopped.
+      await until(async () => (await cache.get('k')) === expected)
+      await cache.get('k')
       await job.stop()
-      return read()
+      expect(await read()).toBe(expected)
     }
-    expect([await run('first'), await run('too early')]).toEqual(['first', 'first'])
+    await run('first', 'first')
+    await run('too early', 'first')
     await age(world, 3_600_000)
-    expect(await run('due')).toBe('due')
+    await run('due', 'due')
   })
 
   test('a failure is reported, leaves the value, and does not end the schedule', async () => {
