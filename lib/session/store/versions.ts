@@ -1,13 +1,14 @@
 // A version is a random text that never repeats, and every logout deletes that of its user after the index entries. So
 // if a session was listed after a version had been read, it is still listed for as long as that version is there, and
 // reading the version stands in for asking the indexes. Users share a few versions, so that one is usually known already.
-import { createHash, randomBytes } from 'node:crypto'
+import { randomBytes } from 'node:crypto'
+import hashSlotOf from 'cluster-key-slot'
 import type { EvalScript } from '../../redis/deletions'
 import type { ScopedClient } from '../../redis/scoped-client'
 import { defineScript } from '../../redis/script'
 import type { Device } from './records'
 
-/** The number of a version: the first byte of a hash of the user. */
+/** The number of a version: the low byte of the user's Cluster hash slot. */
 export type Slot = number
 
 export const ALL_SLOTS: Slot[] = Array.from({ length: 256 }, (_, slot) => slot)
@@ -39,9 +40,7 @@ const getOrCreateScript = defineScript<string | null>(
 const deleteScript = defineScript(`redis.call('UNLINK', KEYS[1])`, { idempotent: true })
 
 export function slotOf({ user, handle }: Device): Slot {
-  return createHash('sha256')
-    .update(user || handle)
-    .digest()[0] as Slot
+  return hashSlotOf(user || handle) % ALL_SLOTS.length
 }
 
 export class Versions {
