@@ -105,7 +105,8 @@ export function session(options: SessionOptions): SessionMiddleware {
     req.sessionStore = adapter as unknown as Request['sessionStore']
 
     if (!cookies.length) return next(attach(visit, undefined, readOnly))
-    const loading = presented && cookies.length === 1 ? store.load(presented.id, !passive) : loadFirst(visit, cookies)
+    const loading =
+      presented && cookies.length === 1 ? store.load(presented.id, !passive, presented) : loadFirst(visit, cookies)
     // `next` gets a step of its own. So a batch's sessions are all attached before any handler makes a system call, which
     // would push this code out of the CPU's caches.
     void loading

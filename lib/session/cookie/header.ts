@@ -2,6 +2,7 @@ import type { CipherKey } from 'node:crypto'
 import { parseCookie, stringifyCookie } from 'cookie'
 import { sign, unsign } from 'cookie-signature'
 import { createLru } from '../../shared/maps'
+import type { Bookmark } from '../store/reader'
 
 const MAX_VERIFIED_COOKIES = 50_000
 /** A browser sends one name several times if it was set for several paths or domains. */
@@ -18,7 +19,7 @@ export function formatToken(id: string, secret: CipherKey): string {
 }
 
 /** A session cookie or token that a request sent. It has passed verification, but its session may not exist. */
-export interface PresentedCookie {
+export interface PresentedCookie extends Bookmark {
   id: string
   /** The secret that signed it. Undefined for an unsigned cookie, which only a migration accepts. */
   secret: CipherKey | undefined
@@ -68,7 +69,7 @@ export class CookieHeader {
   }
 
   #toCookie(id: string, secret: CipherKey | undefined, value: string): PresentedCookie {
-    return { id, secret, pair: stringifyCookie({ [this.name]: value }), dueAt: 0 }
+    return { id, secret, pair: stringifyCookie({ [this.name]: value }), dueAt: 0, known: undefined }
   }
 
   #verifyCached(pair: string, secrets: CipherKey[]): PresentedCookie | undefined {

@@ -1,5 +1,5 @@
+import { LRUCache } from 'lru-cache'
 import { ScopedClient } from '../../redis/scoped-client'
-import { createLru } from '../../shared/maps'
 import { performance } from '../../shared/timers'
 import { traced } from '../../shared/tracing'
 import type { StoreSettings } from '../options'
@@ -26,6 +26,13 @@ export interface Known extends ParsedLine {
   /** When the check began, on the clock of `performance.now()`. */
   checkedAt: number
   dueAt: number
+  /** Whether the process has dropped this, or put another in its place. */
+  isForgotten: boolean
+}
+
+/** Where a caller keeps what is known of one id, which spares a lookup in a table too large for the CPU's caches. */
+export interface Bookmark {
+  known: Known | undefined
 }
 
 /** Loads sessions. One is valid if its record exists, and every index that its header names lists it. */
@@ -37,7 +44,12 @@ export class SessionReader {
   readonly logouts: Logouts
   readonly oldIds: OldIds
   readonly notes: Notes
-  readonly #known = createLru<Known>(MAX_KNOWN_SESSIONS)
+  readonly #known = new LRUCache<string, Known>({
+    maxSize: MAX_KNOWN_SESSIONS,
+    // A long header takes the place of several.
+    sizeCalculation: ({ line }) => 1 + (line.length >> 8),
+    dispose: (known) => Object.assign(known, { isForgotten: true }),
+  })
 
   constructor(
     readonly settings: StoreSettings,
@@ -56,8 +68,9 @@ export class SessionReader {
 
   /** Resolves with the session if it is valid, or with the marker of an old id. Until a slide is due, that is one MGET. */
   @traced('session.load', (found) => (found ? 'found' : 'missing'))
-  load(id: string, slides: boolean): Promise<Loaded | undefined> {
-    const known = this.#known.peek(id)
+  load(id: string, slides: boolean, bookmark?: Bookmark): Promise<Loaded | undefined> {
+    const known = bookmark?.known?.isForgotten === false ? bookmark.known : this.#known.peek(id)
+    if (bookmark) bookmark.known = known
     if (!known) return this.#check(id, slides)
     const now = performance.now()
     if (now >= known.dueAt || (slides && !known.hasSlid)) return this.#checkAgain(id, slides, known, now)
@@ -118,8 +131,7 @@ export class SessionReader {
     const line = Buffer.from(from.line).toString()
     const key = this.records.key(id)
     const keys: Known['keys'] = version ? [key, version.key] : [key]
-    // A long header takes the place of several.
-    this.#known.set(id, { line, header, keys, version, hasSlid, checkedAt, dueAt }, { size: 1 + (line.length >> 8) })
+    this.#known.set(id, { line, header, keys, version, hasSlid, checkedAt, dueAt, isForgotten: false })
   }
 
   async #check(id: string, slides: boolean): Promise<Loaded | undefined> {
