@@ -20,7 +20,6 @@ import { Visit } from './visit'
 const MAX_VARIANT_READS = 4
 /** The status that logs show for a request whose client left while it waited, as in nginx. */
 const CLIENT_CLOSED = 499
-const NEXT_MICROTASK = Promise.resolve()
 
 type Outcome = 'hit' | 'stale' | 'miss'
 
@@ -45,15 +44,9 @@ export class Lookup extends Visit {
           if (isStale && !getTransport(res) && (await this.#refreshInForeground(found, decision.page))) return 'miss'
           const preparing = prepareReply(res, this.headers, config, found)
           const reply = preparing instanceof Promise ? await preparing : preparing
-          if (!reply || !this.#isOpen) {
-            found = { ...found, entry: undefined }
-            break
-          }
-          // A write to a socket leaves the CPU's caches cold, so all the hits of a batch get their heads before one is sent.
-          const body = this.#setHead(found, reply)
-          await NEXT_MICROTASK
-          if (!res.headersSent) res.end(body)
-          return isStale ? 'stale' : 'hit'
+          if (reply && this.#isOpen) return this.#send(found, reply)
+          found = { ...found, entry: undefined }
+          break
         }
         case 'select-variant':
           if (++this.#variantReads > MAX_VARIANT_READS) return this.#forward({ found, detail: 'vary' })
@@ -118,16 +111,14 @@ export class Lookup extends Visit {
     } catch {
       // Another request's error page is never shared. This one gets a stale page, or runs the handler itself.
       const stale = page && (await this.findStaleIfError(found, this.headers))
-      if (!stale || !this.#isOpen) return this.#forward({ found, page })
-      res.end(this.#setHead(...stale, 'fwd=stale; collapsed; detail=stale-if-error'))
-      return 'stale'
+      if (stale && this.#isOpen) return this.#send(...stale, 'fwd=stale; collapsed; detail=stale-if-error')
+      return this.#forward({ found, page })
     } finally {
       res.off('close', endAbandoned)
     }
   }
 
-  /** Returns the body to send. */
-  #setHead(found: Found, reply: Reply, cacheStatus?: string): Buffer | undefined {
+  #send(found: Found, reply: Reply, cacheStatus?: string): Outcome {
     const { res, config, key } = this
     const { head, lifetime, tags } = found.entry as Page
     const ttlMs = lifetime.fresh - found.ageMs
@@ -137,7 +128,8 @@ export class Lookup extends Visit {
     setCacheStatus(res, cacheStatus ?? parameters + keyParameter(key.headers, head.read))
     if (!this.isDetached) publishHit(key.url, head.route, ttlMs <= 0)
     if (ttlMs <= 0 && !cacheStatus) this.#refreshInBackground(found)
-    return body
+    res.end(body)
+    return ttlMs <= 0 ? 'stale' : 'hit'
   }
 
   /** It waits for the end of this response, which may hold a slot that the refresh needs. */
