@@ -10,7 +10,7 @@ export type Wait = Promise<unknown> | undefined
 
 /** What one part of the kit does to one response. The part that is nearest to the handler has its turn first. */
 export interface Hooks {
-  /** May be asked at an `end` that comes before any head. True says that the part has nothing to do, and no hook runs. */
+  /** May be asked at an `end` that comes before any head. True says that the part has finished without waiting, and no hook runs. */
   letsPass?(): boolean
   /** The handler's status and headers are on the response, and may be changed. */
   beforeHead?(gate: Gate): Wait
