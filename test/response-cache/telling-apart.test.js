@@ -34,6 +34,8 @@ const CASES = [
   ['Accept-Language', LANGUAGE, (req) => req.acceptsLanguages().join()],
   ['User-Agent', 'user-agent', (req) => req.get('User-Agent')],
   ['a copy of the headers', LANGUAGE, (req) => structuredClone(req.headers)[LANGUAGE]],
+  ['the headers as fetch takes them', LANGUAGE, (req) => new Headers(req.headers).get(LANGUAGE)],
+  ['a Proxy of the headers', LANGUAGE, (req) => new Proxy(req.headers, {})[LANGUAGE]],
   ['rawHeaders', LANGUAGE, (req) => req.rawHeaders.find((text) => /^10/.test(text))],
   [
     'a model that was made from an ordinary header',
