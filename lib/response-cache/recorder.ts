@@ -41,8 +41,7 @@ export class Recorder implements Hooks {
   #isPublished = false
   /** The handler's own status, once its head has come. */
   #status = 0
-  /** Where in the app the request was then. */
-  #route: unknown
+  /** The `req.params` of the handler that may end a stream. */
   #params: unknown
   /** The stale page that the handler has confirmed with a 304. */
   #confirmed: Page | undefined
@@ -90,8 +89,6 @@ export class Recorder implements Hooks {
     const check = this.#check
     this.#publish()
     this.#status = res.statusCode
-    this.#route = visit.req.route
-    this.#params = visit.req.params
     if (this.#status >= 500) return this.#onServerError(gate)
 
     const confirmed = this.#status === 304 && run.body ? run.page : undefined
@@ -106,6 +103,7 @@ export class Recorder implements Hooks {
     this.#refuseIfOver(this.#contentLength)
     this.recording = !check.refusal && !run.detail && !this.#load.hasEnded
     if (this.recording) this.#changes = this.#diff.getChanges(headers)
+    if (this.recording && !(this.#contentLength >= 0)) this.#followHandler()
     return this.#answer(gate, body) ?? (this.recording ? undefined : this.#onRefusal(gate))
   }
 
@@ -141,8 +139,8 @@ export class Recorder implements Hooks {
 
     const whole = this.#confirmed ? this.run.body : chunks.length === 1 ? chunks[0] : undefined
     const body = whole ?? Buffer.concat(chunks)
-    const hasFailed =
-      gate.failed || gate.status !== this.#status || (!(this.#contentLength >= 0) && this.#hasLeftHandler)
+    const hasLeftHandler = this.#params !== undefined && this.#params !== this.visit.req.params
+    const hasFailed = gate.failed || gate.status !== this.#status || hasLeftHandler
     const hasLostSource = this.source?.destroyed && this.source.readableEnded === false
     const load = this.#stop()
     if (hasFailed || hasLostSource || (this.#contentLength >= 0 && this.#contentLength !== body.length))
@@ -165,12 +163,22 @@ export class Recorder implements Hooks {
   }
 
   /**
-   * An error handler may end a response that had begun. It shows by a status that is set too late, or by this: Express
-   * gives each middleware its own `params`, and only a route changes `route`.
+   * An error handler may end a stream that had begun. So only the handler that began it may end it, or the last route that
+   * it reached. Express gives each middleware its own `params`, and a route sets `route` as it starts.
    */
-  get #hasLeftHandler(): boolean {
-    const { params, route } = this.visit.req
-    return params !== this.#params && route === this.#route
+  #followHandler(): void {
+    const { req } = this.visit
+    let { route } = req
+    this.#params = req.params
+    Object.defineProperty(req, 'route', {
+      configurable: true,
+      enumerable: true,
+      get: () => route,
+      set: (newRoute) => {
+        route = newRoute
+        this.#params = req.params
+      },
+    })
   }
 
   /** Gives the client a 304, the confirmed page or a compressed body in place of the handler's, where one of those applies. */

@@ -189,6 +189,15 @@ describe('a response cut short is not stored', () => {
     expect(runs).toBe(2)
   })
 
+  test('nor when middleware begins it, the route fails, and an error handler ends it', async () => {
+    let runs = 0
+    const begin = (_req, res, next) => next(void res.write('part'))
+    const router = express.Router().get('/', (_req, res, next) => (++runs === 1 ? next(new Error()) : res.end(' two')))
+    const site = await world.site(() => {}, { after: [begin, router, (_error, _req, res, _next) => res.end()] })
+    expect([await site.text(), await site.text(), await site.text()]).toEqual(['part', 'part two', 'part two'])
+    expect(runs).toBe(2)
+  })
+
   test('but a page that middleware begins and a route ends is whole', async () => {
     const begin = (_req, res, next) => next(void res.write('part'))
     const site = await world.site(() => {}, { after: [begin, express.Router().get('/', (_req, res) => res.end())] })
