@@ -1,4 +1,3 @@
-const { createHash } = require('node:crypto')
 // Several shards behind one address, with a client for one server.
 const slotOf = require('cluster-key-slot')
 const { createCache, createRedis, session, uniqueCounter } = require('express-redis-kit')
@@ -143,7 +142,7 @@ describe('a proxy that hashes the last {...}', () => {
         ),
       )
     // A logout changes the user's index and version.
-    const tagsOf = (user) => [user, String(createHash('sha256').update(user).digest()[0])]
+    const tagsOf = (user) => [user, String(slotOf(user) % 256)]
     const isReplicated = (user) => tagsOf(user).every((tag) => slotOf(tag) % shards.length === 0)
     expect(new Set(users.map(isReplicated)).size).toBe(2)
     expect(outcomes).toEqual(

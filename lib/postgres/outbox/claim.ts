@@ -30,6 +30,7 @@ const markScript = defineScript<string | null>(
   { idempotent: true },
 )
 
+/** The advisory locks with two keys. pg_locks shows the first, a claim's id, as `classid`, and its period as `objid`. */
 const LOCKS = `pg_locks WHERE locktype = 'advisory' AND objsubid = 2
   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`
 

@@ -30,7 +30,7 @@ export interface Known extends ParsedLine {
   isForgotten: boolean
 }
 
-/** Where a caller keeps what is known of one id, which spares a lookup in a table too large for the CPU's caches. */
+/** A verified cookie, in which `load` keeps what is known of its id. That spares a lookup in a table too large for the CPU's caches. */
 export interface Bookmark {
   known: Known | undefined
 }
