@@ -132,7 +132,7 @@ describe('a proxy that hashes the last {...}', () => {
     const { url } = await startLastTagProxy(shards)
     const sessions = session({ redis: await connect(url), secret, hashTag: 'last', timeout: '5s', waitForReplicas: 1 })
 
-    const users = Array.from({ length: 12 }, (_, index) => `user-${index}`)
+    const users = Array.from({ length: 24 }, (_, index) => `user-${index}`)
     const outcomes = []
     for (const user of users)
       outcomes.push(
