@@ -19,7 +19,7 @@ const COMBINATIONS = {
 }
 
 /** These test the checkout and its tools, which no version in the matrix changes. */
-const SKIPPED = ['test/package/', 'test/docs/']
+const SKIPPED = ['test/package/', 'test/docs/', 'test/school/command']
 const COPIED =
   'README.md package.json package-lock.json tsconfig.json jest.config.js dist build docs examples scripts test'
 

@@ -62,14 +62,12 @@ describe('three masters', () => {
     const answers = [pass(a)]
     await answers[0]
 
-    const keys = await Promise.all(cluster.masters.map(({ admin }) => admin.keys('*')))
-    // No request waits for the limiters' definitions.
-    for (const slot of new Set(
-      keys
-        .flat()
-        .filter((key) => !key.includes('rd1:'))
-        .map((key) => slotOf(key)),
-    )) {
+    const keys = (await Promise.all(cluster.masters.map(({ admin }) => admin.keys('*')))).flat()
+    const redis = await connect(cluster.place)
+    // No request waits for the limiters' definitions or the sessions' notes.
+    for (const slot of new Set(keys.filter((key) => !/:(rd1|sn1):/.test(key)).map((key) => slotOf(key)))) {
+      // Without its version, a session's read needs the index too.
+      await redis.unlink(keys.find((key) => key.includes(':sv1:')))
       const from = await until(async () => {
         const owners = await Promise.all(cluster.nodes.map((node) => ownerOf(slot, [node, ...cluster.nodes])))
         return new Set(owners).size === 1 && owners[0]

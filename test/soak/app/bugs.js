@@ -141,9 +141,9 @@ const BUGS = {
     rule: 3,
     plant: () =>
       patch('response-cache/load', ({ PageLoad: { prototype } }) => {
-        const { store } = prototype
-        prototype.store = function (content) {
-          return store.call(this, content, [])
+        const { storePage } = prototype
+        prototype.storePage = function (content) {
+          return storePage.call(this, content, [])
         }
       }),
   },
