@@ -29,9 +29,10 @@ interface Entry {
   deleter: Deleter
   keys: Keys
   repeat: Deletion
-  /** The era in which it was sent, unless it has failed. It is due in any other. */
-  sentIn: number | undefined
-  madeAtMs: number
+  /** The era in which it was sent. It is due in any other, and while it is failing. */
+  sentIn: number
+  failingSinceMs: number | undefined
+  forgetAtMs: number
   running?: Promise<unknown> | undefined
 }
 
@@ -96,7 +97,7 @@ export class Deletions {
     this.#awakeMs += elapsedMs
     for (const group of this.#groups.values()) {
       for (const entry of group) {
-        if (entry.madeAtMs + RECENT_MS > this.#awakeMs) break
+        if (entry.forgetAtMs > this.#awakeMs) break
         if (!this.#isDue(entry)) this.#forget(entry)
       }
     }
@@ -108,8 +109,8 @@ export class Deletions {
     this.#groups.clear()
   }
 
-  #isDue({ sentIn }: Entry): boolean {
-    return sentIn !== this.#era
+  #isDue({ sentIn, failingSinceMs }: Entry): boolean {
+    return sentIn !== this.#era || failingSinceMs !== undefined
   }
 
   #dueFor({ keys, awaitsDeletions }: PendingCall): Entry[] | undefined {
@@ -127,13 +128,15 @@ export class Deletions {
     const era = this.#era
     const running = deletion(entry.deleter.evalScript, entry.keys).then(
       (result) => {
-        if (entry.sentIn === undefined) this.#renew(entry)
-        Object.assign(entry, { sentIn: era, running: undefined })
+        // The server that ends an outage may be an old master that is about to be demoted, so the outage does not count.
+        entry.forgetAtMs += this.#awakeMs - (entry.failingSinceMs ?? this.#awakeMs)
+        Object.assign(entry, { sentIn: era, failingSinceMs: undefined, running: undefined })
         if (this.#isDue(entry)) this.#sweepWithin(0)
         return result
       },
       (error) => {
-        Object.assign(entry, { sentIn: undefined, running: undefined })
+        entry.failingSinceMs ??= this.#awakeMs
+        entry.running = undefined
         // An overflow may have taken it for confirmed.
         if (!this.#groupOf(entry.deleter).has(entry)) this.#remember(entry.deleter, entry.keys, entry.repeat, true)
         this.#sweepWithin(RETRY_INTERVAL_MS)
@@ -144,13 +147,6 @@ export class Deletions {
     return running
   }
 
-  /** The server that ends a long outage may be an old master that is about to be demoted, so the minute starts again. */
-  #renew(entry: Entry): void {
-    const group = this.#groupOf(entry.deleter)
-    if (group.delete(entry)) group.add(entry)
-    entry.madeAtMs = this.#awakeMs
-  }
-
   #sweepWithin(delayMs: number): void {
     this.#nextSweepAtMs = Math.min(this.#nextSweepAtMs, this.#awakeMs + delayMs)
   }
@@ -158,8 +154,9 @@ export class Deletions {
   #remember(deleter: Deleter, keys: Keys, repeat: Deletion, isDue = false): Entry {
     const replaced = this.#byKey.get(keys[0])?.find((other) => other.repeat === repeat && other.keys[0] === keys[0])
     if (replaced) this.#forget(replaced)
-    const sentIn = isDue || (replaced && this.#isDue(replaced)) ? undefined : this.#era
-    const entry: Entry = { deleter, keys, repeat, sentIn, madeAtMs: this.#awakeMs, running: undefined }
+    const failingSinceMs = isDue || (replaced && this.#isDue(replaced)) ? this.#awakeMs : undefined
+    const forgetAtMs = this.#awakeMs + RECENT_MS
+    const entry: Entry = { deleter, keys, repeat, sentIn: this.#era, failingSinceMs, forgetAtMs, running: undefined }
     const group = this.#groupOf(deleter)
     if (group.size >= (deleter.fallback ? MAX_WITH_FALLBACK : MAX_WITHOUT_FALLBACK)) this.#makeRoom(deleter, group)
     group.add(entry)

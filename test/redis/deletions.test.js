@@ -170,6 +170,27 @@ test('a confirmed deletion is forgotten after a minute, and a failed one is not'
   expect(ran).toEqual(['failed'])
 })
 
+test('a short outage every half minute keeps no deletion for good', async () => {
+  let fails = false
+  const deletion = jest.fn(async () => {
+    if (fails) throw new Error('down')
+  })
+  const deletions = new Deletions()
+  await deletions.run({}, ['key'], deletion, deletion)
+  const repeatsInOutage = async () => {
+    deletions.tick(30_000)
+    deletion.mockClear()
+    fails = true
+    deletions.doubt()
+    await new Promise(setImmediate)
+    fails = false
+    deletions.tick(1000)
+    await new Promise(setImmediate)
+    return deletion.mock.calls.length
+  }
+  expect([await repeatsInOutage(), await repeatsInOutage()]).toEqual([2, 0])
+})
+
 test('a Cluster replica that takes over without the latest invalidation serves no old value', async () => {
   const { nodes, place } = await startCluster({ replicas: 1, nodeTimeout: 30_000 })
   const cache = createCache({ redis: await connect(place), prefix: '{one}:', timeout: '5s' })
