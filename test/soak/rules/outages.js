@@ -3,7 +3,7 @@ const { lostMs, overlap, wasRejected } = require('./history')
 
 /** A few Redis deadlines and a noisy machine, but less than a long freeze. */
 const PATIENCE_MS = 2500
-/** A waiter also sits out the lease of a process that died. */
+/** A waiter also sits out the lease of a process that died, or that lost Redis before it could release it. */
 const WAITER_PATIENCE_MS = 10_000
 
 const STATUSES = {
@@ -20,7 +20,8 @@ const PLAIN_CALLS = ['invalidate', 'logout', 'logout-all', 'logout-by']
 function* nothingHangs(history) {
   for (const operation of history.operations) {
     const { type, start, end, status } = operation
-    const patienceMs = type === 'get' || operation.wait === 'long' ? WAITER_PATIENCE_MS : PATIENCE_MS
+    const mayWait = type === 'get' || operation.wait === 'long' || operation.request?.startsWith('GET /my/')
+    const patienceMs = mayWait ? WAITER_PATIENCE_MS : PATIENCE_MS
     if (end - start > patienceMs && end - start - lostMs(history, operation) > patienceMs)
       yield ['a request hung', operation]
     if (!status || (STATUSES[type] ?? [200, 503]).includes(status)) continue
