@@ -29,10 +29,10 @@ interface Entry {
   deleter: Deleter
   keys: Keys
   repeat: Deletion
-  /** The era in which it was sent. It is due in any other, and while it is failing. */
-  sentIn: number
-  failingSinceMs: number | undefined
-  forgetAtMs: number
+  /** The era in which it was sent, unless it has failed. It is due in any other. */
+  sentIn: number | undefined
+  /** How much longer it is remembered. */
+  leftMs: number
   running?: Promise<unknown> | undefined
 }
 
@@ -97,8 +97,9 @@ export class Deletions {
     this.#awakeMs += elapsedMs
     for (const group of this.#groups.values()) {
       for (const entry of group) {
-        if (entry.forgetAtMs > this.#awakeMs) break
-        if (!this.#isDue(entry)) this.#forget(entry)
+        // The server that ends an outage may be an old master that is about to be demoted, so the outage does not count.
+        if (!this.#isDue(entry)) entry.leftMs -= elapsedMs
+        if (entry.leftMs <= 0) this.#forget(entry)
       }
     }
     if (this.#nextSweepAtMs <= this.#awakeMs) void this.sweep()
@@ -109,8 +110,8 @@ export class Deletions {
     this.#groups.clear()
   }
 
-  #isDue({ sentIn, failingSinceMs }: Entry): boolean {
-    return sentIn !== this.#era || failingSinceMs !== undefined
+  #isDue({ sentIn }: Entry): boolean {
+    return sentIn !== this.#era
   }
 
   #dueFor({ keys, awaitsDeletions }: PendingCall): Entry[] | undefined {
@@ -128,15 +129,12 @@ export class Deletions {
     const era = this.#era
     const running = deletion(entry.deleter.evalScript, entry.keys).then(
       (result) => {
-        // The server that ends an outage may be an old master that is about to be demoted, so the outage does not count.
-        entry.forgetAtMs += this.#awakeMs - (entry.failingSinceMs ?? this.#awakeMs)
-        Object.assign(entry, { sentIn: era, failingSinceMs: undefined, running: undefined })
+        Object.assign(entry, { sentIn: era, running: undefined })
         if (this.#isDue(entry)) this.#sweepWithin(0)
         return result
       },
       (error) => {
-        entry.failingSinceMs ??= this.#awakeMs
-        entry.running = undefined
+        Object.assign(entry, { sentIn: undefined, running: undefined })
         // An overflow may have taken it for confirmed.
         if (!this.#groupOf(entry.deleter).has(entry)) this.#remember(entry.deleter, entry.keys, entry.repeat, true)
         this.#sweepWithin(RETRY_INTERVAL_MS)
@@ -154,9 +152,8 @@ export class Deletions {
   #remember(deleter: Deleter, keys: Keys, repeat: Deletion, isDue = false): Entry {
     const replaced = this.#byKey.get(keys[0])?.find((other) => other.repeat === repeat && other.keys[0] === keys[0])
     if (replaced) this.#forget(replaced)
-    const failingSinceMs = isDue || (replaced && this.#isDue(replaced)) ? this.#awakeMs : undefined
-    const forgetAtMs = this.#awakeMs + RECENT_MS
-    const entry: Entry = { deleter, keys, repeat, sentIn: this.#era, failingSinceMs, forgetAtMs, running: undefined }
+    const sentIn = isDue || (replaced && this.#isDue(replaced)) ? undefined : this.#era
+    const entry: Entry = { deleter, keys, repeat, sentIn, leftMs: RECENT_MS, running: undefined }
     const group = this.#groupOf(deleter)
     if (group.size >= (deleter.fallback ? MAX_WITH_FALLBACK : MAX_WITHOUT_FALLBACK)) this.#makeRoom(deleter, group)
     group.add(entry)
