@@ -54,10 +54,12 @@ test('views reach the database at shutdown', async () => {
   await views.add('product:8')
   const warn = jest.spyOn(process, 'emitWarning').mockImplementation(() => {})
   await views.flush().finally(() => warn.mockRestore())
-  expect([(await pool.query('TABLE views')).rowCount, await views.rejected()]).toEqual([
-    2,
-    new Map([['product:\0', 1]]),
+  // The search for a bad count also sends sums of 0.
+  expect((await pool.query('SELECT * FROM views WHERE total <> 0 ORDER BY key')).rows).toEqual([
+    { key: 'product:7', total: 1 },
+    { key: 'product:8', total: 1 },
   ])
+  expect(await views.rejected()).toEqual(new Map([['product:\0', 1]]))
 })
 
 test('a board ranks by score', async () => {
