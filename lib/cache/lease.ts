@@ -6,11 +6,12 @@ import { tooLargeError } from './errors'
 import type { Keyspace } from './keyspace'
 import { dropLocalCopies } from './local-tier'
 import * as scripts from './scripts'
-import { INVALIDATED, LEASE_TTL_MS, MEMORY_SHARE, NO_ROOM, STORED, type Verdict } from './scripts'
+import { INVALIDATED, LEASED_KEY_TTL_MS, MEMORY_SHARE, NO_ROOM, STORED, type Verdict } from './scripts'
 import { tagsOf, verifySources } from './tags'
 import { MAX_SOURCES, type Source } from './trace'
 import { type Outcome, Waiters } from './waiters'
 
+/** It counts from the end of a renewal, so that renewals never pile up in a busy process or a slow Redis. */
 const RENEW_INTERVAL_MS = 1000
 /** Up to this fraction is taken off the fresh time, so that entries stored together do not all expire together. */
 const MAX_JITTER = 0.1
@@ -55,7 +56,7 @@ export class Lease {
   #known: Source
   #waiters: Waiters | undefined
   #startedAt = performance.now()
-  #renewedAt = this.#startedAt
+  #renewAt = this.#startedAt + RENEW_INTERVAL_MS
   #isCommitting = false
   #hasEnded = false
   readonly #loadTimeout: number
@@ -142,9 +143,13 @@ export class Lease {
       const message = `${what} took over ${this.#loadTimeout} ms, so its result will not be cached. Raise loadTimeout if that is normal`
       this.#report(new KitError('ERK_LOAD_TOO_SLOW', message))
       void this.release()
-    } else if (this.isInRedis && now - this.#renewedAt >= RENEW_INTERVAL_MS) {
-      this.#renewedAt = now
-      this.#renew().catch((error) => this.#report(error))
+    } else if (this.isInRedis && now >= this.#renewAt) {
+      this.#renewAt = Number.POSITIVE_INFINITY
+      void this.#renew()
+        .catch((error) => this.#report(error))
+        .then(() => {
+          this.#renewAt = performance.now() + RENEW_INTERVAL_MS
+        })
     }
   }
 
@@ -240,7 +245,7 @@ export class Lease {
     const known = this.#known
     const isHeld = await store.redis.evalScript(scripts.renew, [key], [token])
     if (this.#isCommitting) return
-    const versions = isHeld ? await verifySources(store, [known], LEASE_TTL_MS, this.existedAt) : INVALIDATED
+    const versions = isHeld ? await verifySources(store, [known], LEASED_KEY_TTL_MS, this.existedAt) : INVALIDATED
     if (this.#isCommitting || known !== this.#known || versions === NO_ROOM) return
     if (versions === INVALIDATED) await this.release()
     else this.#known = { ...known, versions: known.tags.map((tag) => versions.get(tag) as string) }

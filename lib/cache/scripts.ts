@@ -3,8 +3,10 @@ import { LOG_FUNCTIONS } from '../redis/log'
 import { defineScript } from '../redis/script'
 import { CHECKSUM_LENGTH, HOLDER, LEASE_LENGTH, NO_LEASE, TOKEN_LENGTH } from './entry'
 
-/** A lease runs out if it is not renewed for this long, as when its process has died. */
-export const LEASE_TTL_MS = 4000
+/** A lease runs out if it is not renewed for this long, as when its process has died. Another load may then take it. */
+const LEASE_MS = 4000
+/** Its key lasts longer, so that a holder that was only busy can still store, unless another has taken over. */
+export const LEASED_KEY_TTL_MS = 60_000
 /** How long a cold key keeps word of a failed load. */
 const FAILURE_TTL_MS = 1000
 /** A tag outlasts its entries by at least this. */
@@ -27,14 +29,14 @@ const LEASE_FUNCTIONS = `
 
   local leaseEnd
   local function leaseOf(token)
-    leaseEnd = leaseEnd or string.format('%013.0f', now() + ${LEASE_TTL_MS})
+    leaseEnd = leaseEnd or string.format('%013.0f', now() + ${LEASE_MS})
     return token .. leaseEnd
   end
 
   -- Leaves the entry behind the lease as it is.
   local function writeLease(key, token)
     redis.call('SETRANGE', key, '0', leaseOf(token))
-    if redis.call('PTTL', key) < ${LEASE_TTL_MS} then redis.call('PEXPIRE', key, '${LEASE_TTL_MS}') end
+    if redis.call('PTTL', key) < ${LEASED_KEY_TTL_MS} then redis.call('PEXPIRE', key, '${LEASED_KEY_TTL_MS}') end
   end`
 
 const ROOM_FUNCTIONS = `
@@ -79,20 +81,20 @@ export const acquire = defineScript<1 | string | null>(
   `local key, token, seen, mode = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
   local lease = leaseOf(token)
   if mode ~= 'force' then
-    if seen == '' and redis.call('SET', key, lease, 'PX', '${LEASE_TTL_MS}', 'NX') then return 1 end
+    if seen == '' and redis.call('SET', key, lease, 'PX', '${LEASED_KEY_TTL_MS}', 'NX') then return 1 end
     local start = readStart(key)
     if type(start) ~= 'string' then
       -- A reader's MGET cannot see a key of another type. It sees this text, and reports a damaged entry.
-      redis.call('SET', key, string.rep('?', ${LEASE_LENGTH + TOKEN_LENGTH}), 'PX', '${LEASE_TTL_MS}')
+      redis.call('SET', key, string.rep('?', ${LEASE_LENGTH + TOKEN_LENGTH}), 'PX', '${LEASE_MS}')
       return false
     end
     local holder, endsAt = string.match(start, '^([${HOLDER.load}${HOLDER.write}]${'[%w_-]'.repeat(TOKEN_LENGTH - 1)})(${'%d'.repeat(13)})')
     -- A lease that would end much too late is damaged, or from another clock.
     local leftMs = holder and tonumber(endsAt) - now() or 0
-    if leftMs > 0 and leftMs <= ${2 * LEASE_TTL_MS} then return holder end
+    if leftMs > 0 and leftMs <= ${2 * LEASE_MS} then return holder end
     if string.sub(start, ${LEASE_LENGTH + 1}) ~= seen then return false end
   end
-  if mode == 'keep' then writeLease(key, token) else redis.call('SET', key, lease, 'PX', '${LEASE_TTL_MS}') end
+  if mode == 'keep' then writeLease(key, token) else redis.call('SET', key, lease, 'PX', '${LEASED_KEY_TTL_MS}') end
   return 1`,
   { setup: LEASE_FUNCTIONS, distinct: 1 },
 )

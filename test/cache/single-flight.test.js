@@ -1,6 +1,7 @@
 const { setTimeout: sleep } = require('node:timers/promises')
 const { createCache } = require('express-redis-kit')
 const request = require('supertest')
+const { leaseEnd } = require('../../dist/cache/entry')
 const {
   cacheKeys,
   connect,
@@ -59,7 +60,8 @@ test('the lease of a killed process runs out within 5 s, and a waiter takes over
   await until(() => count('loads'))
   const waiter = await waiting(world, () => cache.getOrLoad('k', () => 'taken over'))
   await instance.kill()
-  expect(await world.redis.pttl((await cacheKeys(world)).leased[0])).toBeLessThanOrEqual(4000)
+  const lease = await world.redis.getBuffer((await cacheKeys(world)).leased[0])
+  expect(leaseEnd(lease) - Date.now()).toBeLessThanOrEqual(4000)
   expect(await waiter.result).toBe('taken over')
 })
 
@@ -74,6 +76,41 @@ test('a long load renews its lease, and its waiters cost Redis little', async ()
   expect(new Set([await first, ...(await waiters)])).toEqual(new Set(['value']))
   expect(loader).toHaveBeenCalledTimes(1)
   expect(evalsha).toBeLessThan(200)
+})
+
+test('a load that blocks its process until its lease has run out is stored, if nobody took over', async () => {
+  const cache = await world.open()
+  const loader = async () => {
+    const lease = await world.redis.getBuffer((await cacheKeys(world)).leased[0])
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, leaseEnd(lease) - Date.now() + 100)
+    return 'value'
+  }
+  await cache.getOrLoad('k', loader)
+  expect([await cache.get('k'), world.errors]).toEqual(['value', []])
+})
+
+test('renewals do not pile up while Redis is slow to answer', async () => {
+  const proxy = await startProxy(world.server)
+  const [far, near] = await Promise.all([world.open({ at: proxy.url, timeout: '30s' }), world.open()])
+  const loader = slowLoader('value')
+  const leaseEndOf = async (key) => leaseEnd(await world.redis.getBuffer(`${world.prefix}c2:{value ${key}}`))
+  const renewal = async (key) => {
+    const before = await leaseEndOf(key)
+    await until(async () => (await leaseEndOf(key)) !== before)
+  }
+  const loads = [far.getOrLoad('slow', loader), near.getOrLoad('quick', loader)]
+  await until(() => loader.mock.calls.length === 2)
+  await renewal('slow')
+  proxy.hold('replies')
+  await renewal('quick')
+  await renewal('quick')
+  const lastRenewed = await leaseEndOf('slow')
+  await renewal('quick')
+  await renewal('quick')
+  expect(await leaseEndOf('slow')).toBe(lastRenewed)
+  proxy.restore()
+  loader.open()
+  expect([await Promise.all(loads), await near.get('slow')]).toEqual([['value', 'value'], 'value'])
 })
 
 test('a lease lives on while its value is on a slow way to Redis', async () => {
