@@ -11,7 +11,6 @@ import { tagsOf, verifySources } from './tags'
 import { MAX_SOURCES, type Source } from './trace'
 import { type Outcome, Waiters } from './waiters'
 
-/** It counts from the end of a renewal, so that renewals never pile up in a busy process or a slow Redis. */
 const RENEW_INTERVAL_MS = 1000
 /** Up to this fraction is taken off the fresh time, so that entries stored together do not all expire together. */
 const MAX_JITTER = 0.1
@@ -57,6 +56,7 @@ export class Lease {
   #waiters: Waiters | undefined
   #startedAt = performance.now()
   #renewAt = this.#startedAt + RENEW_INTERVAL_MS
+  #isCheckingTags = false
   #isCommitting = false
   #hasEnded = false
   readonly #loadTimeout: number
@@ -102,6 +102,7 @@ export class Lease {
     for (const source of used) sources.push(source)
     const committedAt = performance.now()
     const outcome = { entry: this.#toEntry(content, sources, committedAt), sources, validAt: since }
+    this.#endIfTooSlow(committedAt)
     if (this.isInRedis && !this.#hasEnded) {
       this.#isCommitting = true
       let verdict: Verdict | undefined
@@ -137,20 +138,17 @@ export class Lease {
 
   /** Renews the lease when that is due, or ends it once its load has taken too long. */
   tick(now: number): void {
-    if (this.#hasEnded) return
-    if (!this.#isCommitting && now - this.#startedAt >= this.#loadTimeout) {
-      const what = this.token.startsWith(HOLDER.write) ? 'A write' : 'A load'
-      const message = `${what} took over ${this.#loadTimeout} ms, so its result will not be cached. Raise loadTimeout if that is normal`
-      this.#report(new KitError('ERK_LOAD_TOO_SLOW', message))
-      void this.release()
-    } else if (this.isInRedis && now >= this.#renewAt) {
-      this.#renewAt = Number.POSITIVE_INFINITY
-      void this.#renew()
-        .catch((error) => this.#report(error))
-        .then(() => {
-          this.#renewAt = performance.now() + RENEW_INTERVAL_MS
-        })
-    }
+    this.#endIfTooSlow(now)
+    if (this.isInRedis && !this.#hasEnded && now >= this.#renewAt)
+      this.#renew(now).catch((error) => this.#report(error))
+  }
+
+  #endIfTooSlow(now: number): void {
+    if (this.#hasEnded || this.#isCommitting || now - this.#startedAt < this.#loadTimeout) return
+    const what = this.token.startsWith(HOLDER.write) ? 'A write' : 'A load'
+    const message = `${what} took over ${this.#loadTimeout} ms, so its result will not be cached. Raise loadTimeout if that is normal`
+    this.#report(new KitError('ERK_LOAD_TOO_SLOW', message))
+    void this.release()
   }
 
   #toEntry({ body, bodyChecksum = '', head, lifetime }: Content, sources: Source[], now: number): Outcome['entry'] {
@@ -236,16 +234,27 @@ export class Lease {
     this.#end()
   }
 
+  /** Neither step starts again before it has its answer, so they cannot pile up in a busy process or a slow Redis. */
+  async #renew(now: number): Promise<void> {
+    this.#renewAt = Number.POSITIVE_INFINITY
+    const isHeld = await this.store.redis.evalScript(scripts.renew, [this.key], [this.token]).finally(() => {
+      this.#renewAt = now + RENEW_INTERVAL_MS
+    })
+    if (this.#isCommitting) return
+    if (!isHeld) await this.release()
+    else if (!this.#isCheckingTags) await this.#checkTags()
+  }
+
   /**
    * Frees the lease for another load once this one's result could no longer be valid. It also takes the versions of the
    * known tags, so that a long load does not need the log to reach back to its start.
    */
-  async #renew(): Promise<void> {
-    const { store, key, token } = this
+  async #checkTags(): Promise<void> {
     const known = this.#known
-    const isHeld = await store.redis.evalScript(scripts.renew, [key], [token])
-    if (this.#isCommitting) return
-    const versions = isHeld ? await verifySources(store, [known], LEASED_KEY_TTL_MS, this.existedAt) : INVALIDATED
+    this.#isCheckingTags = true
+    const versions = await verifySources(this.store, [known], LEASED_KEY_TTL_MS, this.existedAt).finally(() => {
+      this.#isCheckingTags = false
+    })
     if (this.#isCommitting || known !== this.#known || versions === NO_ROOM) return
     if (versions === INVALIDATED) await this.release()
     else this.#known = { ...known, versions: known.tags.map((tag) => versions.get(tag) as string) }

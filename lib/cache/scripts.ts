@@ -101,11 +101,13 @@ export const acquire = defineScript<1 | string | null>(
 
 /**
  * KEYS: the entry.
- * Returns the bytes in the place of the lease's token.
+ * Returns the lease's token, or nil if there is no lease or it has run out.
  */
-export const readHolder = defineScript<string>(`return redis.call('GETRANGE', KEYS[1], '0', '${TOKEN_LENGTH - 1}')`, {
-  idempotent: true,
-})
+export const readHolder = defineScript<string | null>(
+  `local lease = redis.call('GETRANGE', KEYS[1], '0', '${LEASE_LENGTH - 1}')
+  return (tonumber(string.sub(lease, ${TOKEN_LENGTH + 1})) or 0) > now() and string.sub(lease, 1, ${TOKEN_LENGTH})`,
+  { idempotent: true },
+)
 
 /**
  * KEYS: the entry. ARGV: an entry's token.

@@ -37,6 +37,14 @@ function createApp({ url, prefix }) {
 
 const start = () => startInstance(createApp, { url: world.server.url, prefix: world.prefix })
 const count = async (name) => Number(await world.redis.get(world.prefix + name))
+const entryKey = (key) => `${world.prefix}c2:{value ${key}}`
+const leaseEndOf = async (key) => leaseEnd(await world.redis.getBuffer(entryKey(key)))
+const blockFor = (milliseconds) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, milliseconds)
+
+async function renewal(key) {
+  const before = await leaseEndOf(key)
+  await until(async () => (await leaseEndOf(key)) !== before)
+}
 
 test('200 requests on 4 processes make one load, in the data cache and in the response cache', async () => {
   const instances = await times(4, start)
@@ -54,15 +62,28 @@ test('200 requests on 4 processes make one load, in the data cache and in the re
   }
 })
 
-test('the lease of a killed process runs out within 5 s, and a waiter takes over', async () => {
+test('the lease of a killed process runs out within 4 s, and a waiter takes over', async () => {
   const [instance, cache] = await Promise.all([start(), world.open()])
   fetch(`${instance.url}/data`).catch(() => {})
   await until(() => count('loads'))
   const waiter = await waiting(world, () => cache.getOrLoad('k', () => 'taken over'))
   await instance.kill()
-  const lease = await world.redis.getBuffer((await cacheKeys(world)).leased[0])
-  expect(leaseEnd(lease) - Date.now()).toBeLessThanOrEqual(4000)
+  expect((await leaseEndOf('k')) - Date.now()).toBeLessThanOrEqual(4000)
   expect(await waiter.result).toBe('taken over')
+})
+
+test('a waiter sees at its next poll that a lease has run out', async () => {
+  const cache = await world.open()
+  await cache.getOrLoad('teaches Redis the scripts', () => 1)
+  const token = 'L'.repeat(16)
+  await world.redis.set(entryKey('k'), token + (Date.now() + 4000))
+  const waiter = await waiting(world, () => cache.getOrLoad('k', () => 'taken over'))
+  const { evalsha } = await countCommands(world.redis, async () => {
+    await world.redis.set(entryKey('k'), token + Date.now())
+    expect(await waiter.result).toBe('taken over')
+  })
+  // A whole round of polls is 16 runs.
+  expect(evalsha).toBeLessThan(14)
 })
 
 test('a long load renews its lease, and its waiters cost Redis little', async () => {
@@ -81,23 +102,41 @@ test('a long load renews its lease, and its waiters cost Redis little', async ()
 test('a load that blocks its process until its lease has run out is stored, if nobody took over', async () => {
   const cache = await world.open()
   const loader = async () => {
-    const lease = await world.redis.getBuffer((await cacheKeys(world)).leased[0])
-    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, leaseEnd(lease) - Date.now() + 100)
+    blockFor((await leaseEndOf('k')) - Date.now() + 100)
     return 'value'
   }
   await cache.getOrLoad('k', loader)
   expect([await cache.get('k'), world.errors]).toEqual(['value', []])
 })
 
+test('a load that blocks its process beyond loadTimeout is not stored', async () => {
+  const cache = await world.open({ loadTimeout: 200 })
+  const loader = () => {
+    blockFor(300)
+    return 'late'
+  }
+  expect(await cache.getOrLoad('k', loader)).toBe('late')
+  expect([await cache.get('k'), world.codes()]).toEqual([undefined, ['ERK_LOAD_TOO_SLOW']])
+})
+
+test('a holder keeps its lease though each round trip takes over a second', async () => {
+  const proxy = await startProxy(world.server)
+  const [far, near] = await Promise.all([world.open({ at: proxy.url, timeout: '30s' }), world.open()])
+  const loader = slowLoader('value')
+  const first = far.getOrLoad('k', loader)
+  await loader.reached
+  proxy.latency = 1500
+  const second = await waiting(world, () => near.getOrLoad('k', loader))
+  for (const _ of [1, 2, 3]) await renewal('k')
+  proxy.latency = 0
+  loader.open()
+  expect([await first, await second.result, loader.mock.calls.length]).toEqual(['value', 'value', 1])
+})
+
 test('renewals do not pile up while Redis is slow to answer', async () => {
   const proxy = await startProxy(world.server)
   const [far, near] = await Promise.all([world.open({ at: proxy.url, timeout: '30s' }), world.open()])
   const loader = slowLoader('value')
-  const leaseEndOf = async (key) => leaseEnd(await world.redis.getBuffer(`${world.prefix}c2:{value ${key}}`))
-  const renewal = async (key) => {
-    const before = await leaseEndOf(key)
-    await until(async () => (await leaseEndOf(key)) !== before)
-  }
   const loads = [far.getOrLoad('slow', loader), near.getOrLoad('quick', loader)]
   await until(() => loader.mock.calls.length === 2)
   await renewal('slow')
