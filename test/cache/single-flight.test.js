@@ -9,6 +9,7 @@ const {
   countCommands,
   repeat,
   slowLoader,
+  stall,
   startInstance,
   startProxy,
   times,
@@ -39,7 +40,6 @@ const start = () => startInstance(createApp, { url: world.server.url, prefix: wo
 const count = async (name) => Number(await world.redis.get(world.prefix + name))
 const entryKey = (key) => `${world.prefix}c2:{value ${key}}`
 const leaseEndOf = async (key) => leaseEnd(await world.redis.getBuffer(entryKey(key)))
-const blockFor = (milliseconds) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, milliseconds)
 
 async function renewal(key) {
   const before = await leaseEndOf(key)
@@ -102,7 +102,7 @@ test('a long load renews its lease, and its waiters cost Redis little', async ()
 test('a load that blocks its process until its lease has run out is stored, if nobody took over', async () => {
   const cache = await world.open()
   const loader = async () => {
-    blockFor((await leaseEndOf('k')) - Date.now() + 100)
+    stall((await leaseEndOf('k')) - Date.now() + 100)
     return 'value'
   }
   await cache.getOrLoad('k', loader)
@@ -112,7 +112,7 @@ test('a load that blocks its process until its lease has run out is stored, if n
 test('a load that blocks its process beyond loadTimeout is not stored', async () => {
   const cache = await world.open({ loadTimeout: 200 })
   const loader = () => {
-    blockFor(300)
+    stall(300)
     return 'late'
   }
   expect(await cache.getOrLoad('k', loader)).toBe('late')

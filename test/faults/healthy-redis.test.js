@@ -9,10 +9,9 @@ const { createCache, createLimiter, createRedis, responseCache } = require('expr
 const support = require('../support')
 
 const { atEnd, connect, kitApp, LIMIT, listen, moveSlot, ownerOf, startCluster, startInstance } = support
-const { selfSignedCertificate, startProxy, startRedis, until } = support
+const { selfSignedCertificate, stall, startProxy, startRedis, until } = support
 
 const MB = 1_000_000
-const stall = (milliseconds) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, milliseconds)
 const nextTurn = () => new Promise(setImmediate)
 
 let server

@@ -3,7 +3,7 @@ const { inspect } = require('node:util')
 const { createCache, createRedis, uniqueCounter } = require('express-redis-kit')
 const { ScopedClient } = require('../../dist/redis/scoped-client')
 const { defineScript } = require('../../dist/redis/script')
-const { atEnd, connect, plainClient, startProxy, startRedis, until } = require('../support')
+const { atEnd, connect, plainClient, stall, startProxy, startRedis, until } = require('../support')
 
 const increment = defineScript(`return redis.call('INCR', KEYS[1])`)
 const linkTo = (redis, options) => new ScopedClient({ redis, prefix: 'erk:', timeout: 400, ...options })
@@ -84,7 +84,7 @@ describe.each([
     await admin.script('FLUSH')
     const call = link.evalScript(increment, ['n'])
     await nextTurn()
-    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 900)
+    stall(900)
     expect(await call).toBe(1)
   })
 

@@ -33,4 +33,7 @@ function gate() {
   return { open, reached, pass }
 }
 
-module.exports = { gate, until }
+/** Blocks the event loop, as a busy process does. */
+const stall = (milliseconds) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, milliseconds)
+
+module.exports = { gate, stall, until }
